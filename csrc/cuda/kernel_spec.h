@@ -1,0 +1,53 @@
+// What a cubin is specialised on. Pure functions of shapes and an architecture: none needs a GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/problem.h"
+#include "xqa/decoder_xqa_impl.h"
+
+namespace xqa::detail {
+
+// The part of a call that chooses its attention kernel. Lengths, block size and window are run-time values.
+struct AttentionShape {
+  Element type = Element::kBFloat16, cacheType = Element::kBFloat16;
+  int dim = 128, valueDim = 128;
+  int rows = 8;        // query heads per KV head x new tokens
+  int alignment = 16;  // of every cached vector's first byte and size, up to 16
+  bool valuesInKeys = false;
+  bool draftMask = false, softcap = false, alibi = false;
+};
+
+// 0 leaves a value to the tuning table.
+struct Tuning {
+  int stages = 0;
+  int tileTokens = 0;  // per block and pipeline stage
+  int blocksPerSM = 0;
+};
+
+enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend };
+
+struct KernelSpec {
+  KernelKind kind = KernelKind::kMerge;
+  int arch = 80;  // 10 x major + minor
+
+  // Attention kernels only. `shape.rows` is the size of the row tile.
+  AttentionShape shape;
+  int teams = 0, stages = 0, blocksPerSM = 0;
+
+  std::string name() const;    // the entry point; with `target` it identifies the cubin
+  std::string target() const;  // for NVRTC: "sm_80", "sm_90a"
+  std::string source() const;  // includes headers by their paths under csrc/, such as "kernels/ampere.cuh"
+  bool operator<(const KernelSpec& other) const;
+};
+
+// Throws UnsupportedError, saying why, if this type of kernel cannot serve the shape.
+KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int arch, const Tuning& tuning = {});
+KernelSpec mergeSpec(int arch);
+KernelSpec appendSpec(int arch);
+
+// The cubins that ship for one architecture.
+std::vector<KernelSpec> precompiledSpecs(int arch);
+
+}  // namespace xqa::detail

@@ -1,0 +1,57 @@
+// From a problem to its launches, without touching the driver.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/kernel_spec.h"
+
+namespace xqa::detail {
+
+struct PlanTarget {
+  int arch;  // what the cubins are built for
+  int smCount;
+  int sharedBytesPerSM;
+  std::optional<XQAKernelType> kernelType;  // asked for by XQA_KERNEL
+  Tuning tuning;
+};
+
+struct Launch {
+  KernelSpec spec;
+  std::array<unsigned, 2> grid;
+  unsigned threads;
+  unsigned sharedBytes;   // dynamic; the same for every launch of one spec
+  bool overlapsPrevious;  // may use programmatic stream serialisation
+};
+
+struct Plan {
+  std::vector<Launch> launches;  // in order; none for an empty call
+  size_t workspaceBytes = 0;
+  std::string note;  // why the Hopper kernel was passed over
+};
+
+// Throws UnsupportedError, saying why, if no CUDA kernel can serve the problem.
+Plan makePlan(const Problem& problem, const PlanTarget& target);
+
+// A five-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
+struct TensorMapShape {
+  void* data;
+  int elementBytes;  // 1 or 2; the elements are unsigned integers
+  std::array<uint64_t, 5> sizes;
+  std::array<uint64_t, 4> strides;  // in bytes
+  std::array<uint32_t, 5> box;
+  int swizzleBytes;  // 64 or 128
+};
+
+using TensorMapEncoder = std::function<void(const TensorMapShape& shape, void* map)>;
+
+// Calls `launch` for each of the plan's launches, with the address of the kernel's one argument.
+void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const TensorMapEncoder& encode,
+                   const std::function<void(const Launch& launch, void* argument)>& launch);
+
+}  // namespace xqa::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "xqa/decoder_xqa_impl.h"
+#include "xqa/errors.h"
+
+namespace xqa {
+
+// The implementations for one device, and the choice between them. Thread-safe; making one calls no driver.
+class DecoderXQARunner {
+ public:
+  using ImplType = DecoderXQAImpl::ImplType;
+
+  explicit DecoderXQARunner(Device device = {});
+  DecoderXQARunner(const DecoderXQARunner&) = delete;
+  DecoderXQARunner& operator=(const DecoderXQARunner&) = delete;
+
+  Device device() const { return device_; }
+  DecoderXQAImpl& impl(ImplType type) { return *impls_.at(static_cast<size_t>(type)); }
+
+  // Runs on the first of the device's implementations that can serve, and returns which that was.
+  // If none can, throws UnsupportedError with each one's reason.
+  ImplType run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream = nullptr);
+  ImplType run(const XQAParams& params, const KVBlockArray& kv, Stream stream = nullptr);
+
+ private:
+  ImplType dispatch(const detail::Call& call, Stream stream);
+
+  Device device_;
+  std::array<std::unique_ptr<DecoderXQAImpl>, 3> impls_;
+};
+
+}  // namespace xqa

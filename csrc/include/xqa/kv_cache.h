@@ -1,0 +1,45 @@
+// The two KV caches. Every dimension but the last may have any stride.
+#pragma once
+
+#include <optional>
+
+#include "xqa/tensor.h"
+
+namespace xqa {
+
+enum class KVLayout {
+  kHND,  // [rows, kv_heads, slots, dim]
+  kNHD,  // [rows, slots, kv_heads, dim]
+};
+
+// Stored value x scale = real value.
+struct KVScale {
+  float value = 1;
+  TensorView tensor;  // float32, one value or one per KV head; read at launch, in place of `value`
+};
+
+struct KVCache {
+  KVCache(const TensorView& k, const TensorView& v, KVLayout layout) : k(k), v(v), layout(layout) {}
+
+  TensorView k, v;
+  KVLayout layout;
+  KVScale kScale, vScale;
+};
+
+// One row per request.
+struct KVLinearBuffer : KVCache {
+  using KVCache::KVCache;
+
+  std::optional<int64_t> cyclicFrom;  // token t at or past this slot s lives in slot s + (t - s) % (slots - s)
+  TensorView cacheIndirection;        // [batch, slots]: the row that holds each slot, for beam search
+};
+
+// One row per block.
+struct KVBlockArray : KVCache {
+  KVBlockArray(const TensorView& k, const TensorView& v, const TensorView& blockTable, KVLayout layout)
+      : KVCache(k, v, layout), blockTable(blockTable) {}
+
+  TensorView blockTable;  // [batch, blocks]
+};
+
+}  // namespace xqa

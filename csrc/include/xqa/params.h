@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+
+#include "xqa/tensor.h"
+
+namespace xqa {
+
+// One call. The fields mean what the Python arguments of the same names mean.
+// With `k` the new tokens are appended first; without `q` the call only appends.
+struct XQAParams {
+  TensorView q;    // [batch, heads, dim], [batch, q_len, heads, dim], or [tokens, heads, dim] with cuSeqlensQ
+  TensorView out;  // like q, with the values' dim
+  TensorView lse;  // optional: float32, like q without its last dimension
+
+  TensorView seqLens;  // tokens per request, including this call's
+  TensorView seqStarts;
+  TensorView cuSeqlensQ;
+  std::optional<int64_t> maxQLen;
+  TensorView draftMask;
+
+  std::optional<double> scale;
+  std::optional<int64_t> window;
+  int64_t sinkTokens = 0;
+  std::optional<double> softcap;
+  TensorView sinks;
+  TensorView alibiSlopes;
+
+  TensorView k, v;
+  TensorView slots;  // in place of seqLens, in a call that only appends
+  TensorView ropeCos, ropeSin;
+  bool ropeInterleaved = false;
+
+  bool batchInvariant = false;
+  bool check = false;  // on a GPU, synchronise and throw for out-of-range lengths and block ids
+
+  int numThreads = 0;  // for the CPU implementation; 0 means every core
+
+  // Optional source of GPU scratch, called at most once. The memory may be dirty, must be 16-byte aligned and must
+  // last until the work queued on the call's stream is done. The default is the driver's stream-ordered allocator.
+  std::function<void*(size_t bytes)> allocateWorkspace;
+};
+
+}  // namespace xqa

@@ -1,0 +1,38 @@
+// From the public arguments to a validated call.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "common/problem.h"
+#include "xqa/kv_cache.h"
+#include "xqa/params.h"
+
+namespace xqa::detail {
+
+struct Call {
+  Problem problem;
+  const XQAParams& params;
+  const KVCache& kv;
+  const TensorView& table;  // the block table or cache indirection; may be absent
+};
+
+// Checks everything that needs no tensor's contents, and throws ArgumentError.
+Call describe(const XQAParams& params, const KVLinearBuffer& kv);
+Call describe(const XQAParams& params, const KVBlockArray& kv);
+
+// Throws ArgumentError for any request with a Fault, and for a table entry or slot that the call would use and that
+// is out of range. Reads the index arrays and the draft mask, which must be in host memory.
+void checkIndices(const Problem& problem);
+
+// From a tensor's first byte to just past its last.
+struct MemoryRange {
+  const void* begin;
+  size_t bytes;
+  bool written;
+};
+
+MemoryRange rangeOf(const TensorView& tensor, bool written = false);
+std::vector<MemoryRange> rangesOf(const Call& call);
+
+}  // namespace xqa::detail
