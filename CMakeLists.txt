@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.21)
+project(xqa LANGUAGES CXX)
+
+set(XQA_PACKAGE_DIR "" CACHE PATH "Build the Python extension into this folder; empty for the C++ core alone")
+set(XQA_NVRTC "libnvrtc.so.13" CACHE STRING "The NVRTC library that compiles the cubins")
+option(XQA_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(XQA_CCACHE ccache)
+if(XQA_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${XQA_CCACHE}")
+endif()
+
+add_compile_options(-Wall -Wextra)
+include_directories(csrc csrc/include)
+if(XQA_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+
+# The core. It links to neither torch nor CUDA: the driver and NVRTC are opened on first use.
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/runner/*.cpp csrc/cuda/*.cpp)
+add_library(xqa STATIC ${core_sources})
+add_library(xqa::xqa ALIAS xqa)
+target_include_directories(xqa INTERFACE csrc/include)
+target_compile_features(xqa INTERFACE cxx_std_17)
+target_link_libraries(xqa PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(EXISTS "${PROJECT_SOURCE_DIR}/csrc/cpu/CMakeLists.txt")
+  add_subdirectory(csrc/cpu)
+  target_link_libraries(xqa PRIVATE xqa_cpu)
+endif()
+
+if(XQA_PACKAGE_DIR)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -m pybind11 --cmakedir
+    OUTPUT_VARIABLE pybind11_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX REPLACE "^'(.*)'$" "\\1" pybind11_DIR "${pybind11_DIR}")  # it quotes a path that has spaces
+  find_package(pybind11 CONFIG REQUIRED)
+
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  pybind11_add_module(_C NO_EXTRAS ${binding_sources})
+  target_link_libraries(_C PRIVATE xqa)
+  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${XQA_PACKAGE_DIR}")
+endif()
