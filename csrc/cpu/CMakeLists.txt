@@ -1,0 +1,17 @@
+add_library(xqa_cpu OBJECT
+  append.cpp attention.cpp cpu_impl.cpp isa.cpp parallel.cpp rope.cpp schedule.cpp kernel/portable.cpp)
+# Only the multiply-adds that the code names are fused, so rounding does not depend on what was inlined.
+target_compile_options(xqa_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the undefined vectors in its own AVX-512 headers.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vbmi)
+  foreach(isa avx2 avx512 avx512_bf16)
+    target_sources(xqa_cpu PRIVATE kernel/${isa}.cpp)
+    set_source_files_properties(kernel/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+  endforeach()
+  target_compile_definitions(xqa_cpu PRIVATE XQA_X86_KERNELS)
+endif()

@@ -1,0 +1,54 @@
+#include "cpu/isa.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "xqa/errors.h"
+
+#ifdef XQA_X86_KERNELS
+#include <cpuid.h>
+#endif
+
+namespace xqa::detail::cpu {
+namespace {
+
+// Best first.
+std::vector<Isa> detectIsas() {
+  const Isa portable{"portable", true, &kPortableKernels, &kPortableKernels};
+#ifdef XQA_X86_KERNELS
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  return {{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
+          {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
+          {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
+          portable};
+#else
+  return {portable};
+#endif
+}
+
+}  // namespace
+
+const Isa& chooseIsa() {
+  static const std::vector<Isa> isas = detectIsas();
+  const char* wanted = std::getenv("XQA_CPU_ISA");
+  const bool any = wanted == nullptr || *wanted == '\0';
+  for (const Isa& isa : isas) {
+    if (isa.supported && (any || std::strcmp(wanted, isa.name) == 0)) return isa;
+  }
+
+  std::string choices;
+  for (const Isa& isa : isas) {
+    if (isa.supported) choices += std::string(choices.empty() ? "" : ", ") + isa.name;
+  }
+  throw ArgumentError(std::string("XQA_CPU_ISA is '") + (any ? "" : wanted) + "', but this CPU supports only " +
+                      choices);
+}
+
+}  // namespace xqa::detail::cpu

@@ -1,0 +1,22 @@
+// The choice of instruction set.
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace xqa::detail::cpu {
+
+struct Isa {
+  const char* name;
+  bool supported;
+  const Kernels* bfloat16Kernels;
+  const Kernels* otherKernels;
+
+  const Kernels& kernelsFor(Element queryType) const {
+    return queryType == Element::kBFloat16 ? *bfloat16Kernels : *otherKernels;
+  }
+};
+
+// The one that XQA_CPU_ISA names, or else this CPU's best. Throws ArgumentError for a name that cannot be honoured.
+const Isa& chooseIsa();
+
+}  // namespace xqa::detail::cpu

@@ -1,0 +1,41 @@
+// The attention kernel, for any instruction set's `Math` (see vector.h).
+#pragma once
+
+#include "cpu/kernel/products.h"
+#include "cpu/kernel/softmax.h"
+
+namespace xqa::detail::cpu {
+
+template <typename Math>
+void attend(const Problem& problem, const Task& task, int begin, int end, Scratch& scratch, const Partial& partial) {
+  const int headFloats = task.paddedRows() * roundUp(problem.valueDim, kChannelStep);
+  __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
+
+  Prefetcher prefetcher;
+  Products<Math> products(problem, task, scratch, prefetcher);
+  Softmax<Math> softmax(problem, task, scratch);
+  Tile tiles[2];
+  tiles[0].locateTokens(problem, task, begin, end);
+
+  for (int current = 0; tiles[current].count > 0; current ^= 1) {
+    const Tile& tile = tiles[current];
+    Tile& next = tiles[current ^ 1];
+    next.locateTokens(problem, task, tile.first + tile.count, end);
+    prefetcher.start(problem, task, next, task.heads * products.prefetchSteps());
+    softmax.startTile(tile);
+
+    for (int head = 0; head < task.heads; ++head) {
+      typename Math::Floats decay[kMaxRowsPerHead / kQuad];
+      products.score(tile, head);
+      softmax.update(tile, head, decay);
+      products.accumulate(tile, head, decay, partial.out + head * headFloats);
+    }
+  }
+
+  softmax.finish(partial);
+  for (int index = 0; index < task.heads * headFloats; index += 2 * Math::kLanes) {
+    Math::restoreOrder(partial.out + index);
+  }
+}
+
+}  // namespace xqa::detail::cpu

@@ -1,0 +1,35 @@
+// Any CPU: the compiler maps 128-bit vectors to SSE2, NEON or scalars.
+#include "cpu/kernel/attend.h"
+#include "cpu/kernel/rows.h"
+
+namespace xqa::detail::cpu {
+namespace {
+
+struct Portable {
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = int __attribute__((vector_size(16)));
+  static constexpr int kLanes = 4, kRegisters = 16;
+
+  static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+  static XQA_INLINE Floats splat(const void* address) {
+    const auto value = load<float>(address);
+    return Floats{value, value, value, value};
+  }
+  static XQA_INLINE Floats splatSpan(const void* address) { return splat(address); }
+};
+
+struct PortableMath : Float32Math<Portable> {
+  static constexpr int kWidenStep = 32;
+
+  // Left as a loop, long enough for the compiler to vectorise.
+  template <Element kType>
+  static XQA_INLINE void widenOperands(const char* __restrict from, char* __restrict to) {
+    for (int i = 0; i < kWidenStep; ++i) store(to + i * kWord, loadElement<kType>(from + i * bytesOf(kType)));
+  }
+};
+
+}  // namespace
+
+const Kernels kPortableKernels{attend<PortableMath>, readRow<Portable>, writeRow<Portable>};
+
+}  // namespace xqa::detail::cpu

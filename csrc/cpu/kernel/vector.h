@@ -1,0 +1,146 @@
+// Arithmetic on an instruction set's vectors.
+//
+// An `Isa` supplies the compiler's vector types `Floats` and `Ints`, `kLanes`, `kRegisters`, and:
+//   fma(a, b, c)        a * b + c
+//   splat(address)      the 32-bit word there, in every lane
+//   splatSpan(address)  the kLanes / kQuad words there, once for each row of a quad
+//   widen<type>(from)   kLanes elements as floats
+//
+// A vector of queries or scores holds a quad of rows, each in a span of kLanes / kQuad neighbouring lanes.
+#pragma once
+
+#include <utility>
+
+#include "cpu/elements.h"
+#include "cpu/kernel.h"
+
+#define XQA_UNROLL _Pragma("GCC unroll 16")
+
+namespace xqa::detail::cpu {
+
+constexpr int kWord = 4;
+
+template <typename Isa>
+struct Vector {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  static constexpr int kLanes = Isa::kLanes, kSpan = kLanes / kQuad;
+
+  static XQA_INLINE Floats all(float value) { return Isa::splat(&value); }
+  static XQA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+  // Lane `t` of each span becomes the sum of that span in `sums[t]`.
+  template <int kCount = kSpan>
+  static XQA_INLINE Floats transposeSums(const Floats* sums) {
+    if constexpr (kCount == 1) {
+      return sums[0];
+    } else {
+      const Floats a = transposeSums<kCount / 2>(sums), b = transposeSums<kCount / 2>(sums + kCount / 2);
+      return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b);
+    }
+  }
+
+  // Every lane becomes the largest of its span.
+  template <int kDistance = kSpan / 2>
+  static XQA_INLINE Floats spanMax(Floats x) {
+    if constexpr (kDistance == 0) {
+      return x;
+    } else {
+      return spanMax<kDistance / 2>(max(x, shuffle<Exchange<kDistance>>(x, x)));
+    }
+  }
+
+  // For x <= 0. Zero where the result would be subnormal, as for -inf.
+  static XQA_INLINE Floats exp(Floats x) {
+    const Exponential e = split(x);
+    return x < all(-87.F) ? Floats{} : Isa::fma(e.power, e.excess, e.power);
+  }
+
+  // Through expm1, to keep its relative accuracy near zero under a large softcap.
+  static XQA_INLINE Floats tanh(Floats x) {
+    const Floats limit = all(10.F);
+    x = x > limit ? limit : x;
+    x = x < -limit ? -limit : x;
+    const Exponential e = split(x + x);
+    const Floats expm1 = Isa::fma(e.power, e.excess, e.power - 1.F);
+    return expm1 / (expm1 + 2.F);
+  }
+
+ private:
+  // exp(x) = power * (1 + excess), where `power` is a power of two.
+  struct Exponential {
+    Floats power, excess;
+  };
+
+  static XQA_INLINE Exponential split(Floats x) {
+    const Floats log2e = all(1.44269504F), bias = all(kRoundingBias + 127);
+    const Floats exponent = Isa::fma(x, log2e, bias);
+    const Floats fraction = Isa::fma(x, log2e, bias - exponent);
+    // (2^f - 1) / f for |f| <= 1/2.
+    Floats slope = all(1.3390866e-3F);
+    slope = Isa::fma(slope, fraction, all(9.6663735e-3F));
+    slope = Isa::fma(slope, fraction, all(5.5503571e-2F));
+    slope = Isa::fma(slope, fraction, all(2.4022349e-1F));
+    slope = Isa::fma(slope, fraction, all(6.9314719e-1F));
+    return {bitCast<Floats>(bitCast<Ints>(exponent) << 23), slope * fraction};
+  }
+
+  // Each span takes its even or odd lanes from the first vector, then from the second.
+  template <int kParity>
+  struct EveryOther {
+    static constexpr int source(int lane) {
+      const int index = 2 * (lane % kSpan) + kParity;
+      return index / kSpan * kLanes + lane / kSpan * kSpan + index % kSpan;
+    }
+  };
+
+  template <int kDistance>
+  struct Exchange {
+    static constexpr int source(int lane) { return lane ^ kDistance; }
+  };
+
+  template <typename Pattern, int... kLane>
+  static XQA_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
+#else
+    constexpr Ints kSources{Pattern::source(kLane)...};
+    return __builtin_shuffle(a, b, kSources);
+#endif
+  }
+
+  template <typename Pattern>
+  static XQA_INLINE Floats shuffle(Floats a, Floats b) {
+    return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+  }
+};
+
+// How the two products multiply: here in float32, one operand to a word. avx512_bf16.cpp has the other way.
+template <typename Isa>
+struct Float32Math : Isa {
+  using Floats = typename Isa::Floats;
+  static constexpr Element kOperand = Element::kFloat32;
+  static constexpr int kWidenStep = Isa::kLanes;
+
+  static XQA_INLINE Floats multiplyAdd(Floats a, Floats b, Floats sum) { return Isa::fma(a, b, sum); }
+
+  // Stores kLanes floats as operands.
+  static XQA_INLINE void storeOperands(char* to, Floats values) { store(to, values); }
+
+  // Stores kWidenStep cached elements as operands, exactly.
+  template <Element kType>
+  static XQA_INLINE void widenOperands(const char* from, char* to) {
+    store(to, Isa::template widen<kType>(from));
+  }
+
+  // Loads 2 * kLanes channels of as many tokens as share a word.
+  static XQA_INLINE void loadValues(const char* const* tokens, Int64 offset, Floats* values) {
+    values[0] = load<Floats>(tokens[0] + offset);
+    values[1] = load<Floats>(tokens[0] + offset + sizeof(Floats));
+  }
+
+  // Undoes what loadValues did to the order of 2 * kLanes channels.
+  static XQA_INLINE void restoreOrder(float* /*channels*/) {}
+};
+
+}  // namespace xqa::detail::cpu
