@@ -4,20 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "common/problem.h"
+#include "kernels/geometry.h"
 #include "xqa/decoder_xqa_impl.h"
 
 namespace xqa::detail {
-
-// The part of a call that chooses its attention kernel. Lengths, block size and window are run-time values.
-struct AttentionShape {
-  Element type = Element::kBFloat16, cacheType = Element::kBFloat16;
-  int dim = 128, valueDim = 128;
-  int rows = 8;        // query heads per KV head x new tokens
-  int alignment = 16;  // of every cached vector's first byte and size, up to 16
-  bool valuesInKeys = false;
-  bool draftMask = false, softcap = false, alibi = false;
-};
 
 // 0 leaves a value to the tuning table.
 struct Tuning {
@@ -35,6 +25,9 @@ struct KernelSpec {
   // Attention kernels only. `shape.rows` is the size of the row tile.
   AttentionShape shape;
   int teams = 0, stages = 0, blocksPerSM = 0;
+
+  Geometry geometry() const { return {shape, kind == KernelKind::kHopper, teams, stages}; }
+  int threads() const;
 
   std::string name() const;    // the entry point; with `target` it identifies the cubin
   std::string target() const;  // for NVRTC: "sm_80", "sm_90a"

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cuda/kernel_spec.h"
+#include "kernels/params.h"
 
 namespace xqa::detail {
 
@@ -31,20 +32,21 @@ struct Launch {
 
 struct Plan {
   std::vector<Launch> launches;  // in order; none for an empty call
-  size_t workspaceBytes = 0;
+  Schedule schedule{};           // less its addresses, which lie in the workspace
+  size_t partialsOffset = 0, rotatedQOffset = 0, workspaceBytes = 0;
   std::string note;  // why the Hopper kernel was passed over
 };
 
 // Throws UnsupportedError, saying why, if no CUDA kernel can serve the problem.
 Plan makePlan(const Problem& problem, const PlanTarget& target);
 
-// A five-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
+// A four-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
 struct TensorMapShape {
   void* data;
   int elementBytes;  // 1 or 2; the elements are unsigned integers
-  std::array<uint64_t, 5> sizes;
-  std::array<uint64_t, 4> strides;  // in bytes
-  std::array<uint32_t, 5> box;
+  std::array<uint64_t, 4> sizes;
+  std::array<uint64_t, 3> strides;  // in bytes
+  std::array<uint32_t, 4> box;
   int swizzleBytes;  // 64 or 128
 };
 

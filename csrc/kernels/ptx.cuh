@@ -1,0 +1,99 @@
+// The PTX instructions, from sm_80 on, that CUDA C++ has no header-free spelling for.
+#pragma once
+
+#include "kernels/geometry.h"
+
+namespace xqa::detail {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+extern __shared__ __align__(1024) char sharedMemory[];
+
+XQA_INLINE int laneIndex() { return threadIdx.x % kWarpSize; }
+XQA_INLINE int warpIndex() { return threadIdx.x / kWarpSize; }
+
+template <typename T>
+XQA_INLINE T& sharedAt(int offset) {
+  return *reinterpret_cast<T*>(sharedMemory + offset);
+}
+
+XQA_INLINE unsigned sharedAddress(int offset) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(sharedMemory)) + offset;
+}
+
+template <int kThreads>
+XQA_INLINE void syncBarrier(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// Under programmatic dependent launch a kernel starts early, and may touch global memory only after this.
+XQA_INLINE void waitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Copies `kBytes`, or writes that many zeros and reads nothing.
+template <int kBytes>
+XQA_INLINE void copyAsync(unsigned to, const void* from, bool present) {
+  const int bytes = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+XQA_INLINE void commitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeft>
+XQA_INLINE void waitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Each lane names one of their rows.
+template <bool kTransposed>
+XQA_INLINE void loadMatrices(unsigned (&to)[4], unsigned row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+XQA_INLINE unsigned transposeMatrix(unsigned matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// c (16 x 8) += a (16 x 16) b (16 x 8).
+template <Element kType>
+XQA_INLINE void mma(float& c0, float& c1, float& c2, float& c3, const unsigned (&a)[4], const unsigned (&b)[2]) {
+#define XQA_MMA(type)                                                            \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                          \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == Element::kFloat16) {
+    XQA_MMA("f16");
+  } else {
+    XQA_MMA("bf16");
+  }
+#undef XQA_MMA
+}
+
+XQA_INLINE float fastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace xqa::detail

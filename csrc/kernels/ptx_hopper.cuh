@@ -1,0 +1,112 @@
+// The sm_90a instructions: mbarriers, TMA and wgmma.
+#pragma once
+
+#include "kernels/params.h"
+#include "kernels/ptx.cuh"
+
+namespace xqa::detail {
+
+// True in one lane of a converged warp. Unlike a test of the lane index, it lets TMA operands stay uniform.
+XQA_INLINE bool electOne() {
+  unsigned elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+class Mbarrier {
+ public:
+  XQA_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  XQA_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  XQA_INLINE void arriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Returns once the phase with this parity is over.
+  XQA_INLINE void wait(unsigned parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  XQA_INLINE unsigned address() const { return static_cast<unsigned>(__cvta_generic_to_shared(&state_)); }
+
+ private:
+  unsigned long long state_;
+};
+
+// Orders this thread's writes to shared memory before later TMA and wgmma accesses.
+XQA_INLINE void fenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+XQA_INLINE void prefetchTensorMap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+XQA_INLINE unsigned long long evictFirstPolicy() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Whatever part of the box lies outside the tensor arrives as zeros.
+XQA_INLINE void copyBox(unsigned to, const TensorMap& map, int channel, int slot, int head, int row, Mbarrier& arrival,
+                        unsigned long long policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(channel), "r"(slot), "r"(head), "r"(row), "r"(arrival.address()), "l"(policy)
+      : "memory");
+}
+
+// Describes one 128-byte-swizzled panel to wgmma. Its groups of eight tokens are 1024 bytes apart, and an operand
+// is never wider than a panel, so the other offset goes unused.
+XQA_INLINE unsigned long long panelDescriptor(unsigned address) {
+  constexpr unsigned long long kSwizzle128 = 1ull << 62, kGroupStride = (1024ull >> 4) << 32, kUnused = 1ull << 16;
+  return kSwizzle128 | kGroupStride | kUnused | (address & 0x3ffff) >> 4;
+}
+
+XQA_INLINE void wgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+XQA_INLINE void wgmmaCommitAndWait() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// The compiler does not know that wgmma uses registers after it returns. This keeps their other uses on one side.
+template <int kColumns>
+XQA_INLINE void pinRegisters(float (&matrix)[2][kColumns]) {
+#pragma unroll
+  for (auto& row : matrix) {
+#pragma unroll
+    for (float& x : row) asm volatile("" : "+f"(x)::"memory");
+  }
+}
+
+// c (64 x 64) += a (64 x 16) b (16 x 64). A lane holds 16 elements of each of two rows of c.
+// `kTransposed`: b's 64 columns, not its 16 rows, are contiguous in shared memory.
+template <Element kType, bool kTransposed>
+XQA_INLINE void wgmma(float* upper, float* lower, const unsigned (&a)[4], unsigned long long b) {
+#define XQA_COLUMNS(j) "+f"(upper[j]), "+f"(upper[j + 1]), "+f"(lower[j]), "+f"(lower[j + 1])
+#define XQA_WGMMA(type)                                                                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                        \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19,"      \
+               " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"                                    \
+               " {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                                        \
+               : XQA_COLUMNS(0), XQA_COLUMNS(2), XQA_COLUMNS(4), XQA_COLUMNS(6), XQA_COLUMNS(8), XQA_COLUMNS(10), \
+                 XQA_COLUMNS(12), XQA_COLUMNS(14)                                                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposed ? 1 : 0)                     \
+               : "memory")
+  if constexpr (kType == Element::kFloat16) {
+    XQA_WGMMA("f16");
+  } else {
+    XQA_WGMMA("bf16");
+  }
+#undef XQA_WGMMA
+#undef XQA_COLUMNS
+}
+
+}  // namespace xqa::detail
