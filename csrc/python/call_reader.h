@@ -1,0 +1,48 @@
+// From Python's `xqa._call.Call` to the core's arguments, without linking to libtorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <variant>
+
+#include "python/dlpack.h"
+#include "xqa/kv_cache.h"
+#include "xqa/params.h"
+
+namespace xqa::python {
+
+namespace py = pybind11;
+
+struct NativeCall {
+  py::object source;  // keeps the tensors alive
+  XQAParams params;
+  std::variant<KVLinearBuffer, KVBlockArray> kv;
+};
+
+enum class Reading {
+  kAll,
+  kAnyDevices,  // the tensors need not share a device
+  kNoTensors,   // only check Python types: the tensors may be stand-ins without memory
+};
+
+class CallReader {
+ public:
+  // `plainTypes` starts with torch.Tensor. `exchangeApi` is its DLPack capsule, or None in a torch that has none.
+  // `inspect(tensor)` is the slower way in: it returns (address, dtype name, shape, strides, device key).
+  CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::function inspect);
+
+  // Checks Python types, and that the tensors share a device. The rest is left to the core.
+  NativeCall read(const py::tuple& call, Reading reading) const;
+
+  // Whether the call holds only numbers, strings and ordinary tensors, for which torch's dispatcher would do nothing.
+  bool isPlain(const py::tuple& call, bool gradEnabled) const;
+
+ private:
+  class Fields;
+
+  py::tuple plainTypes_;
+  const dlpack::ExchangeApi* exchange_ = nullptr;
+  py::function inspect_;
+};
+
+}  // namespace xqa::python

@@ -1,0 +1,89 @@
+// The checks that read lengths, block ids and slots.
+#include "common/visibility.h"
+#include "runner/arguments.h"
+#include "runner/call.h"
+
+namespace xqa::detail {
+namespace {
+
+void checkLengths(const Problem& problem, const Request& request) {
+  const Cache& cache = problem.cache;
+  const int index = request.index;
+  switch (request.fault) {
+    case Fault::kNone:
+      return;
+    case Fault::kQueryRange:
+      refuse("cu_seqlens_q must start at 0, never decrease and stay within the ", problem.tokens,
+             " tokens, but entries ", index, " and ", index + 1, " are ", problem.cuSeqlensQ.at(index), " and ",
+             problem.cuSeqlensQ.at(index + 1));
+    case Fault::kQueryTooLong:
+      refuse(problem.draftMask.data != nullptr ? "max_q_len, or the side of draft_mask," : "max_q_len", " is ",
+             problem.maxQLen, ", but cu_seqlens_q gives request ", index, " ", request.qLen, " tokens");
+    case Fault::kLength:
+      refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", but must be from 0 to the cache's capacity, ",
+             cache.cyclicFrom < 0 ? cache.capacity : kMaxTokens);
+    case Fault::kStart:
+      refuse("seq_starts[", index, "] is ", problem.seqStarts.at(index), ", but must not be negative");
+    case Fault::kPastRopeTable:
+      refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", past the ", problem.rope.positions,
+             " positions of the rope tables");
+    case Fault::kOverwritten:
+      refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", so the cyclic buffer of ", cache.capacity,
+             " slots has overwritten a token that this call needs: window + q_len - 1 must fit in the slots from "
+             "cyclic_from (",
+             cache.cyclicFrom, ") on, and seq_starts + sink_tokens before it");
+  }
+}
+
+[[noreturn]] void refuseEntry(const Cache& cache, int request, int token) {
+  const bool paged = cache.addressing == Addressing::kPaged;
+  const int column = paged ? token / cache.slotsPerRow : wrapAround(cache, token);
+  refuse(paged ? "block_table[" : "cache_indirection[", request, ", ", column, "] is ", cache.table.at(request, column),
+         ", but the cache has ", cache.rows, paged ? " blocks" : " rows");
+}
+
+// Visits each table entry once, and a single token only behind an entry that is out of range.
+void checkReads(const Problem& problem, const Request& request, const Reach& reach, int begin, int end) {
+  const Cache& cache = problem.cache;
+  const bool paged = cache.addressing == Addressing::kPaged;
+  if (begin >= end) return;
+  const int tokensPerEntry = paged ? cache.slotsPerRow : 1;
+  for (int entry = begin / tokensPerEntry, first = entry * tokensPerEntry; first < end;
+       ++entry, first += tokensPerEntry) {
+    const Location location{cache.table.at(request.index, paged ? entry : wrapAround(cache, entry)), 0};
+    if (location.isInside(cache)) continue;
+    for (int token = greater(first, begin); token < lesser(first + tokensPerEntry, end); ++token) {
+      if (isNeeded(problem, request, reach, token)) refuseEntry(cache, request.index, token);
+    }
+  }
+}
+
+void checkWrites(const Problem& problem, const Request& request) {
+  const Cache& cache = problem.cache;
+  for (int query = 0; query < request.qLen; ++query) {
+    if (locateNew(problem, request, query).isInside(cache)) continue;
+    if (problem.slots.data != nullptr) {
+      const Int64 slot = problem.slots.at(request.index, request.firstQuery + query);
+      if (slot == -1) continue;
+      refuse("slots holds ", slot, ", which is neither -1 nor one of the cache's ",
+             Int64{cache.rows} * cache.slotsPerRow, " slots");
+    }
+    if (request.prefix() + query >= 0) refuseEntry(cache, request.index, request.prefix() + query);
+  }
+}
+
+}  // namespace
+
+void checkIndices(const Problem& problem) {
+  for (int index = 0; index < problem.batch; ++index) {
+    const Request request = loadRequest(problem, index);
+    checkLengths(problem, request);
+    if (problem.appends) checkWrites(problem, request);
+    if (!problem.attends || request.qLen == 0 || problem.cache.addressing == Addressing::kLinear) continue;
+    const Reach reach = reachOf(problem, request, 0, request.qLen - 1);
+    checkReads(problem, request, reach, reach.sinkBegin, reach.sinkEnd);
+    checkReads(problem, request, reach, reach.begin, reach.end);
+  }
+}
+
+}  // namespace xqa::detail

@@ -1,0 +1,44 @@
+// Which bytes a strided view covers.
+#pragma once
+
+#include <cstdint>
+
+#include "xqa/tensor.h"
+
+namespace xqa::detail {
+
+constexpr int64_t bytesOf(DataType dtype) {
+  switch (dtype) {
+    case DataType::kInt64:
+      return 8;
+    case DataType::kFloat32:
+    case DataType::kInt32:
+      return 4;
+    case DataType::kFloat16:
+    case DataType::kBFloat16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
+// Absent, or without elements.
+inline bool isEmpty(const TensorView& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+  }
+  return !tensor;
+}
+
+// 0 along an axis that is never stepped, whose stride may be anything.
+inline int64_t byteStride(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] > 1 && !isEmpty(tensor) ? tensor.strides[axis] * bytesOf(tensor.dtype) : 0;
+}
+
+// Interleaved views of one buffer, such as the K and V halves of a pool, share no byte.
+bool shareMemory(const TensorView& a, const TensorView& b);
+
+// False unless each axis steps over everything that the finer ones cover.
+bool hasDistinctElements(const TensorView& tensor);
+
+}  // namespace xqa::detail

@@ -1,0 +1,30 @@
+"""Decode attention over linear and paged KV caches, on CUDA GPUs and CPUs."""
+
+from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switches to the installed package)
+
+# isort: split
+
+from xqa import _toolchain
+from xqa._api import append_kv, decode_attention
+from xqa._C import UnsupportedError
+from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
+from xqa._explain import Explanation, explain
+from xqa._merge import merge_states
+from xqa._module import DecodeAttention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DecodeAttention",
+    "Explanation",
+    "KVBlockArray",
+    "KVLinearBuffer",
+    "Rope",
+    "UnsupportedError",
+    "append_kv",
+    "decode_attention",
+    "explain",
+    "merge_states",
+]
+
+_toolchain.configure()

@@ -1,0 +1,130 @@
+"""The two calls. Each goes straight to the core when nothing could tell, and else through its torch op."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from xqa import _dlpack, _ops
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, require_array
+from xqa._call import Call, empty_lse, empty_out, require_known_impl
+from xqa._execute import can_skip_dispatcher, execute, mark_written, reader
+
+Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
+
+
+def decode_attention(
+    q: Array,
+    kv: KVLinearBuffer | KVBlockArray,
+    seq_lens: Array,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    rope: Rope | None = None,
+    cu_seqlens_q: Array | None = None,
+    max_q_len: int | None = None,
+    draft_mask: Array | None = None,
+    seq_starts: Array | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    sink_tokens: int = 0,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    out: Array | None = None,
+    return_lse: bool = False,
+    batch_invariant: bool = False,
+    check: bool = False,
+    impl: Impl = "auto",
+) -> Any:
+    """Attention of each request's newest tokens over its cache.
+
+    Args:
+        q: `[batch, heads, dim]`, `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
+        kv: The cache.
+        seq_lens: `[batch]`, tokens per request, including this call's.
+        k, v: New keys and values, in the form of `q`, to append first.
+        rope: Rotates `q` and `k` first. The caller's tensors stay unchanged.
+        cu_seqlens_q: `[batch + 1]`, where each request's tokens begin in a packed `q`.
+        max_q_len: A bound on any one request's tokens in a packed `q`.
+        draft_mask: Bool `[batch, q_len, q_len]`, which of this call's tokens each one sees. Default causal.
+        seq_starts: `[batch]`; tokens before this one are left padding.
+        scale: Of the logits. Default `1 / sqrt(dim)`.
+        window: How many positions a query sees, itself included.
+        sink_tokens: How many tokens at the start stay visible behind the window.
+        softcap: Logits become `softcap * tanh(logit / softcap)`.
+        sinks: `[heads]`, a learned logit that joins the softmax denominator.
+        alibi_slopes: `[heads]`, taken from the logits per position of distance.
+        out: Where to write the result.
+        return_lse: Also return the float32 natural log of the softmax denominator.
+        batch_invariant: Make a request's bits independent of the rest of the batch.
+        check: On a GPU, synchronise and raise for out-of-range lengths and block ids, which otherwise give NaN.
+        impl: The implementation. "auto" takes the first that can serve.
+
+    Returns:
+        `out`, shaped like `q` with the values' dim; or `(out, lse)`.
+    """
+    head = (*fields_of(kv, rope), seq_lens, k, v, cu_seqlens_q, impl, q, max_q_len, draft_mask, seq_starts)
+    head += (scale, window, sink_tokens, softcap, sinks, alibi_slopes, batch_invariant, check)
+    call = Call(*head, out)  # type: ignore[call-arg]
+    if isinstance(q, Tensor) and can_skip_dispatcher(call):
+        lse = empty_lse(q) if return_lse else None
+        result = empty_out(q, call.v_cache) if out is None else out
+        execute(Call(*head, result, lse))  # type: ignore[call-arg]
+        mark_written(call)
+    else:
+        result, lse = _attend_through_op(call, bool(return_lse))
+    return (result, lse) if return_lse else result
+
+
+def append_kv(
+    kv: KVLinearBuffer | KVBlockArray,
+    k: Array,
+    v: Array | None,
+    seq_lens: Array | None,
+    *,
+    cu_seqlens_q: Array | None = None,
+    slots: Array | None = None,
+    rope: Rope | None = None,
+    impl: Impl = "auto",
+) -> None:
+    """Writes new keys and values to the cache, divided by its scales, and saturated if it is 8-bit.
+
+    Args:
+        kv: The cache.
+        k, v: `[batch, kv_heads, dim]`, `[batch, q_len, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with
+            `cu_seqlens_q` or `slots`. `v` may be None if `kv.v` views the leading channels of `kv.k`.
+        seq_lens: `[batch]`, tokens per request, including these. None with `slots`.
+        cu_seqlens_q: `[batch + 1]`, where each request's tokens begin in a packed `k`.
+        slots: `block * block_size + offset` for each new token, or -1 to skip it.
+        rope: Rotates the keys as they are stored.
+        impl: The implementation. "auto" takes the first that can serve.
+    """
+    call = Call(*fields_of(kv, rope), seq_lens, k, v, cu_seqlens_q, impl, slots=slots)  # type: ignore[misc]
+    if isinstance(k, Tensor) and can_skip_dispatcher(call):
+        execute(call)
+        mark_written(call)
+    elif torch.compiler.is_compiling():
+        _ops.append(call)
+    else:
+        with _dlpack.on_stream_of(require_array("k", k)):
+            _ops.append(_for_dispatcher(call))
+
+
+def _attend_through_op(call: Call, return_lse: bool) -> tuple[Array, Array | None]:
+    require_array("q", call.q)
+    require_array("seq_lens", call.seq_lens)
+    if torch.compiler.is_compiling():
+        return _ops.attend(call, return_lse)
+    with _dlpack.on_stream_of(call.q):
+        out, lse = _ops.attend(_for_dispatcher(call), return_lse)
+        out = _dlpack.like(call.q, out) if call.out is None else call.out
+        return out, _dlpack.like(call.q, lse) if lse is not None and return_lse else None
+
+
+def _for_dispatcher(call: Call) -> Call:
+    """The dispatcher takes only tensors, and would answer a wrong type with a RuntimeError."""
+    require_known_impl(call.impl)
+    call = _dlpack.call_to_torch(call)
+    reader.check_types(call)
+    return call

@@ -1,0 +1,126 @@
+"""The two KV caches and the rotary tables: thin views over the caller's tensors, which are never copied."""
+
+from typing import Any, Literal
+
+Array = Any  # a torch.Tensor, or any array with `__dlpack__`
+Layout = Literal["HND", "NHD"]
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
+def require_array(name: str, value: Any) -> Array:
+    if not is_array(value):
+        raise TypeError(f"{name} must be a tensor or a DLPack array, not {type(value).__name__}")
+    return value
+
+
+class KVCache:
+    """What the two caches have in common."""
+
+    def __init__(self, k: Array, v: Array, layout: Layout, k_scale: float | Array, v_scale: float | Array) -> None:
+        if layout not in ("HND", "NHD"):
+            raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
+        self.k = require_array("k", k)
+        self.v = require_array("v", v)
+        self.layout = layout
+        self.k_scale = k_scale
+        self.v_scale = v_scale
+
+    def _addressing(self) -> tuple[Array | None, Array | None, int | None]:
+        """block_table, cache_indirection and cyclic_from."""
+        raise NotImplementedError
+
+    def _fields(self) -> tuple[Any, ...]:
+        """The leading fields of a Call."""
+        k_scale, v_scale, k_scales, v_scales = self.k_scale, self.v_scale, None, None
+        if type(k_scale) is not float and is_array(k_scale):
+            k_scale, k_scales = 1.0, k_scale
+        if type(v_scale) is not float and is_array(v_scale):
+            v_scale, v_scales = 1.0, v_scale
+        return self.k, self.v, self.layout, *self._addressing(), k_scale, v_scale, k_scales, v_scales
+
+
+class KVLinearBuffer(KVCache):
+    """A cache with one row per request.
+
+    Args:
+        k, v: `[rows, kv_heads, slots, dim]` for layout "HND", `[rows, slots, kv_heads, dim]` for "NHD".
+        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor of one value or one per KV
+            head.
+        cyclic_from: Token `t` at or past this slot `s` lives in slot `s + (t - s) % (slots - s)`.
+        cache_indirection: `[batch, slots]`, the row that holds each slot, for beam search.
+    """
+
+    def __init__(
+        self,
+        k: Array,
+        v: Array,
+        *,
+        layout: Layout,
+        k_scale: float | Array = 1.0,
+        v_scale: float | Array = 1.0,
+        cyclic_from: int | None = None,
+        cache_indirection: Array | None = None,
+    ) -> None:
+        super().__init__(k, v, layout, k_scale, v_scale)
+        self.cyclic_from = cyclic_from
+        self.cache_indirection = cache_indirection
+
+    def _addressing(self) -> tuple[None, Array | None, int | None]:
+        return None, self.cache_indirection, self.cyclic_from
+
+
+class KVBlockArray(KVCache):
+    """A paged cache, with one row per block.
+
+    Args:
+        k, v: `[blocks, kv_heads, block_size, dim]` for layout "HND", `[blocks, block_size, kv_heads, dim]` for "NHD".
+        block_table: `[batch, blocks_per_request]`, each request's blocks in order.
+        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor of one value or one per KV
+            head.
+    """
+
+    def __init__(
+        self,
+        k: Array,
+        v: Array,
+        block_table: Array,
+        *,
+        layout: Layout,
+        k_scale: float | Array = 1.0,
+        v_scale: float | Array = 1.0,
+    ) -> None:
+        super().__init__(k, v, layout, k_scale, v_scale)
+        self.block_table = require_array("block_table", block_table)
+
+    def _addressing(self) -> tuple[Array, None, None]:
+        if self.block_table is None:  # it would pass for a linear buffer
+            require_array("block_table", None)
+        return self.block_table, None, None
+
+
+class Rope:
+    """Rotary embedding of the first `rotated_dim` channels of the new queries and keys.
+
+    Args:
+        cos, sin: `[positions, rotated_dim / 2]`.
+        interleaved: Pair channels `2i` and `2i + 1`, in place of `i` and `i + rotated_dim / 2`.
+    """
+
+    def __init__(self, cos: Array, sin: Array, *, interleaved: bool = False) -> None:
+        self.cos = require_array("cos", cos)
+        self.sin = require_array("sin", sin)
+        self.interleaved = interleaved
+
+
+def fields_of(kv: KVCache, rope: Rope | None) -> tuple[Any, ...]:
+    """The fields of a Call that come from these two objects."""
+    if not isinstance(kv, KVCache):
+        raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, not {type(kv).__name__}")
+    if rope is None:
+        return *kv._fields(), None, None, False
+    if not isinstance(rope, Rope):
+        raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
+    return *kv._fields(), rope.cos, rope.sin, rope.interleaved

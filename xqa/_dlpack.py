@@ -1,0 +1,65 @@
+"""Arrays of other libraries, viewed as torch tensors for the length of a call."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xqa._caches import Array, is_array
+from xqa._call import Call
+
+_PUBLIC_NAMES = {"k_cache": "kv.k", "v_cache": "kv.v", "k_scales": "k_scale", "v_scales": "v_scale"}
+
+
+def is_foreign(value: Any) -> bool:
+    return not isinstance(value, (Tensor, int, float, str, type(None))) and is_array(value)
+
+
+def _is_cupy(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def on_stream_of(array: Array) -> AbstractContextManager[Any]:
+    """For a CuPy array, makes CuPy's current stream torch's. DLPack then orders the call's other arrays against it."""
+    if not _is_cupy(array):
+        return nullcontext()
+    with array.device:
+        pointer = sys.modules["cupy"].cuda.get_current_stream().ptr
+    device = torch.device("cuda", array.device.id)
+    stream = torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
+    return torch.cuda.stream(stream)
+
+
+def to_torch(name: str, array: Array, *, written: bool = False) -> Tensor:
+    if not is_foreign(array):
+        return array
+    # torch has no negative strides, and some of its versions abort on meeting one.
+    if any(stride < 0 for stride in getattr(array, "strides", None) or ()):
+        raise ValueError(f"{name} has a negative stride")
+    if written and not getattr(getattr(array, "flags", None), "writeable", True):
+        raise ValueError(f"{name} is written, but is read-only")
+    try:
+        return torch.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be viewed through DLPack: {error}") from error
+
+
+def call_to_torch(call: Call) -> Call:
+    written = ("out",) if call.k is None else ("out", "k_cache", "v_cache")
+    return call._make(
+        to_torch(_PUBLIC_NAMES.get(name, name), value, written=name in written)
+        for name, value in zip(call._fields, call, strict=True)
+    )
+
+
+def like(model: Array, tensor: Tensor) -> Array:
+    """`tensor` as an array of `model`'s library, or as it is if that library has no known way to take one."""
+    if _is_cupy(model):
+        with model.device:
+            return sys.modules["cupy"].from_dlpack(tensor.detach())
+    if is_foreign(model) and hasattr(model, "__array_namespace__"):
+        return model.__array_namespace__().from_dlpack(tensor.detach())
+    return tensor

@@ -1,0 +1,122 @@
+"""Runs a call on real tensors, below torch's dispatcher."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch.autograd.graph import increment_version
+
+from xqa import _C, _torch_impl
+from xqa._call import Call, require_known_impl
+
+CPU_KEY = -1
+
+
+def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
+    """What the core reads through DLPack where it can: address, dtype, shape, strides and device."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return 0, "nested" if tensor.is_nested else str(tensor.layout), (), (), CPU_KEY
+    if tensor.is_cpu or tensor.is_cuda:
+        address, device = tensor.data_ptr(), tensor.get_device()
+    else:
+        # Here a pointer may be a handle. The core only looks for overlaps, so a range of its own per storage serves.
+        storage = tensor.untyped_storage()._cdata // 16 % 2**24
+        address = (storage + 1 << 38) + int(tensor.storage_offset()) * tensor.element_size()
+        device = CPU_KEY - 1 - abs(hash(tensor.device)) % 2**32
+    return address, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), device
+
+
+reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
+
+
+def can_skip_dispatcher(call: Call) -> bool:
+    """Whether nothing that traces, transforms or differentiates torch ops could tell."""
+    return (
+        not torch.compiler.is_compiling()
+        and reader.is_plain(call, torch.is_grad_enabled())
+        and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _are_functorch_transforms_active())
+        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled() or call.k_cache.is_meta)
+    )
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
+
+
+@cache
+def runner_of(device_key: int) -> _C.DecoderXQARunner:
+    return _C.DecoderXQARunner(device_key)
+
+
+@cache
+def implementation(device_key: int, impl: str) -> _C.DecoderXQAImpl:
+    return runner_of(device_key).impl(_C.ImplType.__members__[impl])
+
+
+def execute(call: Call) -> None:
+    """Fills `call.out` and `call.lse`, and writes `call.k` and `call.v` to the cache."""
+    impl = call.impl
+    require_known_impl(impl)
+    native = reader.read(call)
+    if impl == "torch":
+        _run_torch(call, native)
+        return
+    try:
+        _run_kernels(call, native)
+    except _C.UnsupportedError as error:
+        if impl != "auto":
+            raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
+        _warn_once(str(error))
+        _run_torch(call, native)
+
+
+def mark_written(call: Call) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if call.k is not None:
+        increment_version((call.k_cache, call.v_cache))
+    if call.out is not None:
+        increment_version(call.out)
+
+
+def _run_kernels(call: Call, native: _C.NativeCall) -> None:
+    cache = call.k_cache
+    if cache.is_cpu:
+        device, stream, allocate = CPU_KEY, 0, None
+    elif has_kernels(cache):
+        device = cache.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(device)
+
+        def allocate(size: int) -> Tensor:
+            return cache.new_empty(size, dtype=torch.uint8)
+    else:
+        native.check_arguments()
+        raise _C.UnsupportedError(no_kernels_reason(cache))
+    target = runner_of(device) if call.impl == "auto" else implementation(device, call.impl)
+    target.run(native, torch.get_num_threads(), stream, allocate)
+
+
+def no_kernels_reason(tensor: Tensor) -> str:
+    return f"xqa has no kernels for {'ROCm' if tensor.is_cuda else tensor.device.type} devices"
+
+
+def _run_torch(call: Call, native: _C.NativeCall) -> None:
+    native.check_arguments()
+    if call.k_cache.is_cpu:
+        reader.check_indices(call)
+    elif call.check:
+        names = ("block_table", "cache_indirection", "seq_lens", "seq_starts", "cu_seqlens_q", "draft_mask", "slots")
+        on_host = {name: tensor.cpu() for name in names if (tensor := getattr(call, name)) is not None}
+        reader.check_indices(call._replace(**on_host))
+    _torch_impl.run(call)
+
+
+_warned = False
+
+
+def _warn_once(reason: str) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=4)

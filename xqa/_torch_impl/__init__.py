@@ -1,0 +1,29 @@
+"""Decode attention in plain PyTorch, for any device. It takes a call whose arguments the core has checked.
+
+Like the GPU kernels, it stays inside its tensors whatever the indices hold, and gives a faulty request NaN.
+"""
+
+import math
+
+import torch
+
+from xqa._call import Call
+from xqa._torch_impl.append import append, rotated
+from xqa._torch_impl.attend import attend
+from xqa._torch_impl.batch import Batch, Cache
+
+
+def run(call: Call) -> None:
+    with torch.no_grad(), torch.autocast("cuda" if call.k_cache.is_cuda else "cpu", enabled=False):
+        cache = Cache(call)
+        batch = Batch(call, cache)
+        if call.k is not None:
+            append(call, cache, batch)
+        if call.q is None or call.out is None:
+            return
+
+        out, lse = attend(call, cache, batch, rotated(call, batch, call.q))
+        faulty = batch.per_token(batch.faulty, padding=False)
+        call.out.copy_(out.masked_fill_(faulty[:, None, None], math.nan).view(call.out.shape))
+        if call.lse is not None:
+            call.lse.copy_(lse.masked_fill_(faulty[:, None], math.nan).view(call.lse.shape))

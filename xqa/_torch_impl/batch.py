@@ -1,0 +1,113 @@
+"""Where each token is stored, and each request's lengths: csrc/common/request.h for a whole batch at once."""
+
+import torch
+from torch import Tensor
+
+from xqa._call import Call
+
+MAX_TOKENS = 2**30 - 1
+
+
+class Cache:
+    def __init__(self, call: Call) -> None:
+        # [rows, slots, kv_heads, dim]
+        self.k, self.v = (x.transpose(1, 2) if call.layout == "HND" else x for x in (call.k_cache, call.v_cache))
+        self.rows, self.slots, self.heads, _ = self.k.shape
+        self.k_scale = self._per_head(call.k_scale, call.k_scales)
+        self.v_scale = self._per_head(call.v_scale, call.v_scales)
+        self.block_table, self.indirection = call.block_table, call.cache_indirection
+        self.cyclic_from = call.cyclic_from
+        self.capacity = min(self.slots * (1 if self.block_table is None else self.block_table.shape[1]), MAX_TOKENS)
+        self.is_empty = self.rows == 0 or self.slots == 0
+
+    def _per_head(self, number: float, tensor: Tensor | None) -> Tensor:
+        # Always a tensor, because a GPU divides by a Python number through its reciprocal.
+        return (self.k.new_full((), float(number), dtype=torch.float32) if tensor is None else tensor).reshape(-1, 1)
+
+    def locate(self, request: Tensor, token: Tensor, *, writing: bool = False) -> tuple[Tensor, Tensor]:
+        """The row, which may be out of range, and the slot. A beam writes to its own row."""
+        if self.cyclic_from is not None:
+            wrapped = self.cyclic_from + (token - self.cyclic_from) % (self.slots - self.cyclic_from)
+            token = torch.where(token < self.slots, token, wrapped)
+        token = token.clamp(0, self.capacity - 1)
+        if self.block_table is not None:
+            return self.block_table[request, token // self.slots].long(), token % self.slots
+        if self.indirection is not None and not writing:
+            return self.indirection[request, token].long(), token
+        return request.expand_as(token), token
+
+    def has_row(self, row: Tensor) -> Tensor:
+        return (row >= 0) & (row < self.rows)
+
+
+class Batch:
+    """`first`, `count`, `start`, `length`, `prefix` and `faulty` have one entry per request; `owner` one per token."""
+
+    def __init__(self, call: Call, cache: Cache) -> None:
+        leader = call.k if call.q is None else call.q
+        assert leader is not None
+        self.device = leader.device
+        self.tokens = leader.shape[:-2].numel()
+        self.window = MAX_TOKENS if call.window is None else min(int(call.window), MAX_TOKENS)
+        self.sink_tokens = min(int(call.sink_tokens or 0), MAX_TOKENS)
+        self._load_queries(call, leader)
+        self._load_lengths(call, cache)
+        self.owner = torch.searchsorted((self.first + self.count).cummax(0).values, self.range(self.tokens), right=True)
+        self.count = self.count.masked_fill(self.faulty, 0)
+        self.length = self.length.masked_fill(self.faulty, 0)
+        self.start = self.start.clamp(min=0).minimum(self.length)
+        self.prefix = self.length - self.count
+
+        # [batch, max_q_len]: a new token's place after the prefix, which in a tree is its depth.
+        side = self.max_q_len
+        self.mask = None if call.draft_mask is None else call.draft_mask[:, :side, :side]
+        self.depth = self.range(side).expand(self.size, side) if self.mask is None else self.mask.tril(-1).sum(-1)
+
+    def range(self, *bounds: int) -> Tensor:
+        return torch.arange(*bounds, device=self.device)  # type: ignore[call-overload]
+
+    def per_token(self, values: Tensor, padding: int) -> Tensor:
+        """Each new token's entry of `values`; `padding` for a packed token that belongs to no request."""
+        return torch.cat([values, values.new_full((1,), padding)])[self.owner]
+
+    def positions(self) -> Tensor:
+        """Of each new token, for RoPE."""
+        place = self.range(self.tokens) - self.per_token(self.first, padding=0)
+        if self.mask is not None and self.mask.numel() > 0:
+            place = self.depth[self.owner.clamp(max=self.size - 1), place.clamp(0, self.max_q_len - 1)]
+        return self.per_token(self.prefix, padding=0) + place
+
+    def _load_queries(self, call: Call, leader: Tensor) -> None:
+        if call.cu_seqlens_q is None:
+            self.size, self.max_q_len = len(leader), leader.shape[1] if leader.dim() == 4 else 1
+            self.first = self.range(self.size) * self.max_q_len
+            self.count = torch.full_like(self.first, self.max_q_len)
+            self.faulty = torch.zeros_like(self.first, dtype=torch.bool)
+            return
+
+        default = self.tokens if call.draft_mask is None else call.draft_mask.shape[1]
+        self.max_q_len = min(default if call.max_q_len is None else int(call.max_q_len), self.tokens)
+        begin, end = call.cu_seqlens_q[:-1].long(), call.cu_seqlens_q[1:].long()
+        self.size = len(begin)
+        self.first = begin.clamp(0, self.tokens)
+        self.first[:1] = 0
+        self.count = end.clamp(max=self.tokens).maximum(self.first) - self.first
+        self.faulty = (begin != self.first) | (end != self.first + self.count) | (self.count > self.max_q_len)
+
+    def _load_lengths(self, call: Call, cache: Cache) -> None:
+        self.length = torch.zeros_like(self.first) if call.seq_lens is None else call.seq_lens.long()
+        self.start = torch.zeros_like(self.first) if call.seq_starts is None else call.seq_starts.long()
+        longest = 0 if cache.is_empty else cache.capacity if cache.cyclic_from is None else MAX_TOKENS
+        self.faulty |= (self.start < 0) | (self.length < 0) | (self.length > longest)
+        if call.rope_cos is not None:
+            self.faulty |= (self.count > 0) & (self.length > len(call.rope_cos))
+        if cache.cyclic_from is None:
+            return
+
+        prefix, first_kept = self.length - self.count, self.length - (cache.capacity - cache.cyclic_from)
+        lost = (prefix < first_kept) & (call.k is not None)
+        if call.q is not None:
+            sinks_lost = (self.start + self.sink_tokens > cache.cyclic_from) & (self.sink_tokens > 0)
+            window_lost = prefix - self.window + 1 < first_kept
+            lost |= (self.count > 0) & (self.start < first_kept) & (sinks_lost | window_lost)
+        self.faulty |= lost & (self.length > cache.capacity)
