@@ -4,9 +4,11 @@
 
 #ifdef __CUDACC_RTC__
 #define XQA_INLINE __device__ __forceinline__
+#define XQA_ROLLED _Pragma("unroll 1")  // for rare loops, which unrolled would only slow the compiler
 #else
 // Always inlined, so that no copy built for one instruction set is linked into code for another.
 #define XQA_INLINE inline __attribute__((always_inline))
+#define XQA_ROLLED
 #endif
 
 namespace xqa::detail {

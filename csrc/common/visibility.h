@@ -12,6 +12,7 @@ XQA_INLINE int positionOf(const Problem& problem, const Request& request, int to
   const int draft = token - request.prefix();
   if (!kDrafts || problem.draftMask.data == nullptr || draft <= 0 || token >= request.length) return token;
   int position = request.prefix();
+  XQA_ROLLED
   for (int earlier = 0; earlier < draft; ++earlier) position += problem.draftMask.at(request.index, draft, earlier);
   return position;
 }
@@ -66,6 +67,7 @@ XQA_INLINE bool isNeeded(const Problem& problem, const Request& request, const R
   if (problem.draftMask.at(request.index, draft, draft)) return true;
 
   const int position = positionOf(problem, request, token);
+  XQA_ROLLED
   for (int query = 0; query < request.qLen; ++query) {
     if (!problem.draftMask.at(request.index, query, draft)) continue;
     const int distance = positionOf(problem, request, request.prefix() + query) - position;

@@ -125,12 +125,10 @@ XQA_INLINE void runKernel(const HopperParams& params) {
 
   Run run(params.attention);
   Pipeline pipeline;
-  for (Piece piece; run.next(piece);) {
-    if (produces) {
-      producePiece(params, piece, pipeline);
-    } else {
-      consumePiece(params.attention, piece, pipeline);
-    }
+  if (produces) {
+    for (Piece piece; run.next(piece);) producePiece(params, piece, pipeline);
+  } else {
+    for (Piece piece; run.next(piece);) consumePiece(params.attention, piece, pipeline);
   }
   clearPaddingTokens(params.attention.problem);
 }

@@ -31,16 +31,21 @@ class Logits {
   // Converts, in place, the products of the `tile`th tile that `products` holds.
   template <int kTokens>
   XQA_INLINE void convert(float (&products)[Layout::kRows][kTokens], int tile, int firstToken) const {
-    forEach(products, tile, firstToken, [&](float& x, int i, int token) {
-      // Not fused with the softmax's subtraction, which must cancel the largest logit exactly however large it is.
-      x = __fmul_rn(x, scales_[i]);
-      if constexpr (kHasSoftcap) x = __fmul_rn(tanhf(x), problem_.softcap * kLog2E);
-      if constexpr (kHasAlibi) x -= slopes_[i] * static_cast<float>(abs(positions_[i] - position(token)));
-    });
+    // Not fused with the softmax's subtraction, which must cancel the largest logit exactly however large it is.
+#pragma unroll
+    for (int i = 0; i < Layout::kRows; ++i) {
+#pragma unroll
+      for (int j = tile * Layout::kTokens; j < (tile + 1) * Layout::kTokens; ++j) {
+        products[i][j] = __fmul_rn(products[i][j], scales_[i]);
+        if constexpr (kHasSoftcap) products[i][j] = __fmul_rn(tanhf(products[i][j]), problem_.softcap * kLog2E);
+      }
+    }
+    if constexpr (kHasAlibi) {
+      forEach(products, tile, firstToken,
+              [&](float& x, int i, int, int distance) { x -= slopes_[i] * static_cast<float>(abs(distance)); });
+    }
     if (piece_.reach.allSee(firstToken, kTileTokens)) return;
-
-    forEach(products, tile, firstToken, [&](float& x, int i, int token) {
-      const int distance = positions_[i] - position(token);
+    forEach(products, tile, firstToken, [&](float& x, int i, int token, int distance) {
       if (!sees<kHasDraftMask>(problem_, piece_.unit.request, queries_[i], token, distance)) x = -infinity();
     });
   }
@@ -48,13 +53,18 @@ class Logits {
  private:
   XQA_INLINE int position(int token) const { return positionOf<kHasDraftMask>(problem_, piece_.unit.request, token); }
 
+  // Calls `visit(product, row, token, distance)`.
   template <int kTokens, typename Visit>
-  XQA_INLINE static void forEach(float (&products)[Layout::kRows][kTokens], int tile, int firstToken, Visit visit) {
+  XQA_INLINE void forEach(float (&products)[Layout::kRows][kTokens], int tile, int firstToken, Visit visit) const {
+    // A draft's position takes a walk along its row of the mask, so each lane walks one and shares it.
+    const int lanePosition = position(firstToken + laneIndex() % kTileTokens);
 #pragma unroll
     for (int j = 0; j < Layout::kTokens; ++j) {
+      const int token = firstToken + Layout::token(j);
+      const int at = kHasDraftMask ? __shfl_sync(kAllLanes, lanePosition, Layout::token(j)) : token;
 #pragma unroll
       for (int i = 0; i < Layout::kRows; ++i) {
-        visit(products[i][tile * Layout::kTokens + j], i, firstToken + Layout::token(j));
+        visit(products[i][tile * Layout::kTokens + j], i, token, positions_[i] - at);
       }
     }
   }

@@ -46,24 +46,29 @@ class MmaAttention {
   }
 
  private:
-  // Calls `visit(step, halves)` for each 16 channels. halves[c][t] is a pair from channel half c and token half t;
-  // an 8-bit cache's channel halves are its even and odd channels.
+  // Calls `visit(step, operand)` for each 16 channels: tokens by channels, or transposed. In place of the low and
+  // high eight channels, an 8-bit cache gives the even and odd ones.
   template <int kSteps, bool kTransposed, typename Panels, typename Visit>
   XQA_INLINE static void forEachStep(const Panels& panels, Visit visit) {
+    // Orders the four matrices so that they land in the registers where the operand wants them.
+    constexpr bool kChannelsFirst = kTransposed && !kWidens;
+    const int matrix = laneIndex() / 8;
+    const int token = laneIndex() % 8 + 8 * (kChannelsFirst ? matrix / 2 : matrix % 2);
+    const int chunk = 16 * (kChannelsFirst ? matrix % 2 : matrix / 2);
 #pragma unroll
     for (int load = 0; load < (kWidens ? kSteps / 2 : kSteps); ++load) {
       const int panel = load * kStepBytes / Panels::kWidth, byte = load * kStepBytes % Panels::kWidth;
       unsigned words[4];
-      loadMatrices<kTransposed>(words,
-                                sharedAddress(panels.offset(laneIndex() % 16, panel, byte + laneIndex() / 16 * 16)));
+      loadMatrices<kTransposed>(words, sharedAddress(panels.offset(token, panel, byte + chunk)));
       if constexpr (kWidens) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const Widened early = widen(words[2 * half]), late = widen(words[2 * half + 1]);
-          visit(2 * load + half, {{early.even, late.even}, {early.odd, late.odd}});
+          visit(2 * load + half,
+                {early.even, kTransposed ? early.odd : late.even, kTransposed ? late.even : early.odd, late.odd});
         }
       } else {
-        visit(load, {{words[0], words[1]}, {words[2], words[3]}});
+        visit(load, words);
       }
     }
   }
@@ -74,11 +79,10 @@ class MmaAttention {
 
   template <typename Panels>
   XQA_INLINE void multiplyKeys(const Panels& keys, float (&scores)[MmaLayout::kRows][2]) const {
-    forEachStep<Queries::kSteps, false>(keys, [&](int step, const unsigned (&k)[2][2]) {
+    forEachStep<Queries::kSteps, false>(keys, [&](int step, const unsigned (&k)[4]) {
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
-        mma<kMathType>(scores[i][0], scores[i + 1][0], scores[i][1], scores[i + 1][1],
-                       {k[0][0], k[0][1], k[1][0], k[1][1]}, queries_.pairs[i / 2][step]);
+        mma<kMathType>(scores[i][0], scores[i + 1][0], scores[i][1], scores[i + 1][1], k, queries_.pairs[i / 2][step]);
       }
     });
   }
@@ -94,12 +98,11 @@ class MmaAttention {
       }
     }
     auto& sums = softmax.values;
-    forEachStep<MmaLayout::kChannels / 2, true>(values, [&](int step, const unsigned (&v)[2][2]) {
+    forEachStep<MmaLayout::kChannels / 2, true>(values, [&](int step, const unsigned (&v)[4]) {
       const int j = 2 * step;
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
-        mma<kMathType>(sums[i][j], sums[i + 1][j], sums[i][j + 1], sums[i + 1][j + 1],
-                       {v[0][0], v[1][0], v[0][1], v[1][1]}, operands[i / 2]);
+        mma<kMathType>(sums[i][j], sums[i + 1][j], sums[i][j + 1], sums[i + 1][j + 1], v, operands[i / 2]);
       }
     });
   }
