@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import xqa
+
+
+@dataclass(frozen=True)
+class Target:
+    """An implementation and a device. Its calls take lists for index tensors, and move tensors to the device."""
+
+    impl: str
+    device: str = "cpu"
+
+    @property
+    def is_cuda_kernel(self):
+        return self.impl in ("precompiled", "jit") or (self.impl == "auto" and self.device != "cpu")
+
+    @property
+    def gives_nan(self):
+        """Whether an out-of-range index gives its request NaN in place of raising."""
+        return self.is_cuda_kernel or self.device != "cpu"
+
+    def put(self, value):
+        if isinstance(value, list):
+            return torch.tensor(value, dtype=torch.int32, device=self.device)
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def decode(self, q, kv, seq_lens, **options):
+        q, seq_lens, options = self.put(q), self.put(seq_lens), self._put_all(options)
+        if self.impl == "precompiled":
+            explanation = xqa.explain(q, kv, seq_lens, impl=self.impl, **options)
+            if explanation.impl is None and xqa.explain(q, kv, seq_lens, impl="jit", **options).impl:
+                pytest.skip(explanation.reasons[self.impl])
+        return xqa.decode_attention(q, kv, seq_lens, impl=self.impl, **options)
+
+    def append(self, kv, k, v, seq_lens, **options):
+        xqa.append_kv(kv, self.put(k), self.put(v), self.put(seq_lens), impl=self.impl, **self._put_all(options))
+
+    def _put_all(self, options):
+        return {name: self.put(value) for name, value in options.items()}
