@@ -209,7 +209,8 @@ class Problem:
         if self.spec.rope is None:
             return vectors
         cos, sin = (table[positions.clamp(min=0)] for table in self.tables)
-        return reference.rotate(vectors, cos, sin, self.spec.rope == "interleaved")
+        rotated = reference.rotate(vectors, cos, sin, self.spec.rope == "interleaved")
+        return rotated.where(positions[:, None, None] >= 0, vectors)
 
     def _indices(self, values):
         return torch.tensor(values, dtype=self.spec.index_dtype, device=self.device)

@@ -12,8 +12,9 @@ def rotated(call: Call, batch: Batch, vectors: Tensor) -> Tensor:
     vectors = vectors.flatten(0, -3).float()
     if call.rope_cos is None or call.rope_sin is None or len(call.rope_cos) == 0:
         return vectors
-    positions = batch.positions().clamp(0, len(call.rope_cos) - 1)
-    cos, sin = (table[positions, None].float() for table in (call.rope_cos, call.rope_sin))
+    positions = batch.positions()
+    rows = positions.clamp(0, len(call.rope_cos) - 1)
+    cos, sin = (table[rows, None].float() for table in (call.rope_cos, call.rope_sin))
     pairs = cos.shape[-1]
     if call.rope_interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
@@ -22,7 +23,7 @@ def rotated(call: Call, batch: Batch, vectors: Tensor) -> Tensor:
     x, y, result = vectors[..., first], vectors[..., second], vectors.clone()
     result[..., first] = x * cos - y * sin
     result[..., second] = x * sin + y * cos
-    return result
+    return result.where(positions[:, None, None] >= 0, vectors)  # padding has no position
 
 
 def append(call: Call, cache: Cache, batch: Batch) -> None:
