@@ -37,11 +37,23 @@ add_library(xqa STATIC ${core_sources})
 add_library(xqa::xqa ALIAS xqa)
 target_include_directories(xqa INTERFACE csrc/include)
 target_compile_features(xqa INTERFACE cxx_std_17)
-target_link_libraries(xqa PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-if(EXISTS "${PROJECT_SOURCE_DIR}/csrc/cpu/CMakeLists.txt")
-  add_subdirectory(csrc/cpu)
-  target_link_libraries(xqa PRIVATE xqa_cpu)
+add_subdirectory(csrc/cpu)
+target_link_libraries(xqa PRIVATE xqa_cpu Threads::Threads ${CMAKE_DL_LIBS})
+
+if(XQA_PACKAGE_DIR)
+  set(cubin_dir "${XQA_PACKAGE_DIR}/_cubins")
+  set(default_paths XQA_CUBIN_DIR="" XQA_SOURCE_DIR="" XQA_NVRTC="")
+else()
+  set(cubin_dir "${PROJECT_BINARY_DIR}/cubins")
+  set(default_paths XQA_CUBIN_DIR="${cubin_dir}" XQA_SOURCE_DIR="${PROJECT_SOURCE_DIR}/csrc" XQA_NVRTC="${XQA_NVRTC}")
 endif()
+set_property(SOURCE csrc/cuda/default_toolchain.cpp PROPERTY COMPILE_DEFINITIONS ${default_paths})
+
+# The precompiled kernels, built on request. The tool itself works out which are stale.
+add_executable(xqa_precompile EXCLUDE_FROM_ALL csrc/tools/precompile.cpp)
+target_link_libraries(xqa_precompile PRIVATE xqa)
+add_custom_target(xqa_cubins
+  COMMAND xqa_precompile "${XQA_NVRTC}" "${PROJECT_SOURCE_DIR}/csrc" "${cubin_dir}" USES_TERMINAL VERBATIM)
 
 if(XQA_PACKAGE_DIR)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

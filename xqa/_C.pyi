@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -37,4 +38,49 @@ class DecoderXQARunner:
     def impl(self, type: ImplType, /) -> DecoderXQAImpl: ...
     def run(self, call: NativeCall, threads: int, stream: int, allocate: Callable[[int], Tensor] | None, /) -> None: ...
 
-def set_toolchain(*settings: Any) -> None: ...
+PRECOMPILED_ARCHS: list[int]
+MAX_HEAD_DIM: int
+MAX_VALUE_DIM: int
+
+class Element:
+    __members__: ClassVar[dict[str, Element]]
+
+class KernelSpec:
+    name: str
+    target: str
+
+class Cubin:
+    image: bytes
+    log: str
+
+class JitResult:
+    cubin: Cubin
+    compiled: bool
+    not_stored: str
+
+def attention_spec(
+    arch: int,
+    *,
+    hopper: bool = ...,
+    dtype: Element = ...,
+    cache_dtype: Element = ...,
+    dim: int = ...,
+    value_dim: int = ...,
+    rows: int = ...,
+    alignment: int = ...,
+    values_in_keys: bool = ...,
+    draft_mask: bool = ...,
+    softcap: bool = ...,
+    alibi: bool = ...,
+) -> KernelSpec: ...
+def merge_spec(arch: int, /) -> KernelSpec: ...
+def append_spec(arch: int, /) -> KernelSpec: ...
+def precompiled_specs(arch: int, /) -> list[KernelSpec]: ...
+def precompiled_cubin(spec: KernelSpec, /) -> Cubin: ...
+def jit_compile(spec: KernelSpec, /) -> JitResult: ...
+def jit_cache_dir() -> Path | None: ...
+def set_toolchain(cubins: Path, sources: Path, nvrtc: list[str], log: Callable[[bool, bytes], None], /) -> None: ...
+def set_tuning(*, stages: int = 0, tile_tokens: int = 0, blocks_per_sm: int = 0) -> None: ...
+def driver_version() -> str: ...
+def cuda_devices() -> list[tuple[str, int, int]]: ...
+def describe_nvrtc(library: str, /) -> tuple[str, str] | None: ...

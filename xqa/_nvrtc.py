@@ -23,5 +23,10 @@ def candidates(torch_cuda: str | None = None) -> list[str]:
     return [library for major in majors for library in (*installed_libraries(major), f"libnvrtc.so.{major}")]
 
 
+def best() -> str:
+    """The one that a build uses."""
+    return next((library for library in candidates() if os.path.isabs(library)), "libnvrtc.so.13")
+
+
 if __name__ == "__main__":
-    print(candidates()[0])
+    print(best())

@@ -15,10 +15,14 @@ SOURCE_DIR = _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PAC
 logger = logging.getLogger("xqa")
 
 
-def _log(is_warning: bool, message: str) -> None:
-    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", message)
+def _log(is_warning: bool, message: bytes) -> None:
+    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", message.decode(errors="replace"))
+
+
+def nvrtc_candidates() -> list[str]:
+    return _nvrtc.candidates(torch.version.cuda)
 
 
 def configure() -> None:
     """Opens no library and makes no CUDA call."""
-    _C.set_toolchain(CUBIN_DIR, SOURCE_DIR, _nvrtc.candidates(torch.version.cuda), _log)
+    _C.set_toolchain(CUBIN_DIR, SOURCE_DIR, nvrtc_candidates(), _log)

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "cuda/kernel_spec.h"
 #include "xqa/decoder_xqa_impl.h"
 
 namespace xqa::detail {
@@ -9,5 +10,8 @@ namespace xqa::detail {
 // The two differ only in where the cubin comes from.
 std::unique_ptr<DecoderXQAImpl> createPrecompiledImpl(Device device);
 std::unique_ptr<DecoderXQAImpl> createJitImpl(Device device);
+
+// Overrides the tuning table for this thread's calls, so that a benchmark can sweep it.
+void setTuning(const Tuning& tuning);
 
 }  // namespace xqa::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+
+#include "cuda/cubin_source.h"
+#include "cuda/driver.h"
+#include "cuda/plan.h"
+
+namespace xqa::detail {
+
+// One GPU and the kernels loaded on it. Every runner shares it, and it lasts as long as the process: a kernel is
+// loaded once and never unloaded, because a captured graph may launch it at any time.
+class CudaDevice {
+ public:
+  // Throws UnsupportedError if there is no such device, or no driver.
+  static CudaDevice& get(int index);
+
+  std::string name;
+  int arch = 0;  // 10 x major + minor
+  int smCount = 0;
+  int sharedBytesPerSM = 0, sharedBytesPerBlock = 0;
+
+  // Makes the device's primary context current for a while, and then restores the thread's own, or none.
+  class Scope {
+   public:
+    explicit Scope(CudaDevice& device);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Driver& driver_;
+    bool pushed_;
+  };
+
+  // Why `kernel` would throw UnsupportedError; empty if it would not. Compiles and loads nothing.
+  std::string obstacleTo(const CubinSource& source, const Launch& launch);
+
+  // Loads the kernel on first use. Call it inside a Scope.
+  cu::Function kernel(const CubinSource& source, const Launch& launch);
+
+ private:
+  // A refusal is kept too: a model whose shape is not precompiled asks again at every call.
+  struct Kernel {
+    cu::Function function = nullptr;
+    std::string obstacle;
+  };
+
+  explicit CudaDevice(int index);
+  cu::Context context();
+  const Kernel* find(const CubinSource& source, const KernelSpec& spec);
+  const Kernel& load(const CubinSource& source, const Launch& launch);
+  const Kernel& refuse(const CubinSource& source, const KernelSpec& spec, const std::string& obstacle);
+  void requireSharedMemory(const Launch& launch) const;
+
+  int handle_ = 0;
+  std::once_flag contextRetained_;
+  cu::Context context_ = nullptr;
+  std::shared_mutex mutex_;
+  std::map<const CubinSource*, std::map<KernelSpec, Kernel>> kernels_;
+};
+
+}  // namespace xqa::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runner/call.h"
+
+namespace xqa::detail {
+
+// `checkIndices` for tensors on the current device. Waits for the stream.
+void checkDeviceIndices(const Call& call, Stream stream);
+
+}  // namespace xqa::detail
