@@ -11,6 +11,7 @@ from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._explain import Explanation, explain
 from xqa._merge import merge_states
 from xqa._module import DecodeAttention
+from xqa._warmup import warmup
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "decode_attention",
     "explain",
     "merge_states",
+    "warmup",
 ]
 
 _toolchain.configure()

@@ -1,0 +1,3 @@
+from xqa._cli import main
+
+raise SystemExit(main())

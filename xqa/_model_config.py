@@ -1,0 +1,162 @@
+"""Reads the attention shapes out of a Hugging Face model's config.json."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
+_HEADS = ("decoder_attention_heads", "num_decoder_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads")
+_HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
+_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model")
+
+# What transformers assumes for a key that these models' files often leave out.
+_GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+_DEFAULTS: dict[str, Config] = {
+    "bloom": {"alibi": True},
+    "gemma": {"head_dim": 256},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 50.0},
+    "gemma3_text": _GEMMA,
+    "gpt_oss": {"head_dim": 64},
+    "llama": {"hidden_size": 4096, "num_attention_heads": 32},
+    "mistral": {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8},
+    "qwen3": {"head_dim": 128},
+}
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """What chooses a layer's kernels. Windows and learned sinks are run-time values, so they are not here."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    values_in_keys: bool = False
+    softcap: bool = False
+    alibi: bool = False
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: tuple[LayerShape, ...]
+    dtype: str | None
+
+
+def read_model(model: str | os.PathLike[str] | Config) -> ModelShape:
+    """`model` is a config.json, a folder that holds one, a name on the Hugging Face Hub, or the parsed config."""
+    if isinstance(model, Mapping):
+        return _shape_of(model)
+    path = _locate(os.fspath(model))
+    try:
+        config = json.loads(path.read_bytes())  # from bytes it detects the encoding and skips a byte-order mark
+        if not isinstance(config, dict):
+            raise ValueError("expected a JSON object")
+        return _shape_of(config)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _locate(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    if model.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise FileNotFoundError(f"no such file or folder: {model}")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise FileNotFoundError(
+            f"{model} is not a file or folder, and a model name needs `pip install huggingface_hub`"
+        ) from None
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # its types differ between the hub's versions and HTTP clients
+        raise FileNotFoundError(f"{model} is not a file or folder, and the Hugging Face Hub says: {error}") from error
+
+
+def _shape_of(config: Config) -> ModelShape:
+    dtype = _dtype_of(config)
+    while section := next((config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), Mapping)), None):
+        dtype = _dtype_of(section) or dtype
+        config = section
+    attention = config.get("attn_config")
+    config = {
+        **_DEFAULTS.get(str(config.get("model_type")), {}),
+        **config,
+        **(attention if isinstance(attention, Mapping) else {}),
+    }
+    variants = [config, *({**config, **overrides} for overrides in _layer_overrides(config))]
+    return ModelShape(tuple(dict.fromkeys(layer for variant in variants for layer in _layers_of(variant))), dtype)
+
+
+def _dtype_of(config: Config) -> str | None:
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return None if dtype is None else str(dtype)
+
+
+def _layer_overrides(config: Config) -> list[Config]:
+    """Some models give their global or their windowed layers another shape."""
+    spellings = {
+        "global_head_dim": "head_dim",
+        "num_global_key_value_heads": "num_key_value_heads",
+    }
+    windowed = {key.removeprefix("swa_"): value for key, value in config.items() if key.startswith("swa_")}
+    full = {plain: config[key] for key, plain in spellings.items() if config.get(key) is not None}
+    per_layer = config.get("per_layer_config")
+    listed = per_layer.values() if isinstance(per_layer, Mapping) else ()
+    return [windowed, full, *(overrides for overrides in listed if isinstance(overrides, Mapping))]
+
+
+def _layers_of(config: Config) -> list[LayerShape]:
+    heads = _required(config, *_HEADS, called="num_attention_heads")
+    softcap = bool(config.get("attn_logit_softcapping"))
+    alibi = bool(config.get("alibi"))
+
+    if latent := _count(config, "kv_lora_rank"):
+        # Latent attention runs absorbed in serving engines, and expanded in transformers.
+        rotary = _required(config, "qk_rope_head_dim", minimum=0)
+        expanded = _required(config, "qk_nope_head_dim") + rotary
+        return [
+            LayerShape(heads, 1, latent + rotary, latent, values_in_keys=True),
+            LayerShape(heads, heads, expanded, _required(config, "v_head_dim")),
+        ]
+
+    head_dim = _count(config, *_HEAD_DIM)
+    if head_dim is None:
+        hidden_size = _required(config, *_HIDDEN_SIZE, called="head_dim or hidden_size")
+        if hidden_size % heads:
+            raise ValueError(f"head_dim is missing, and hidden_size {hidden_size} is not a multiple of {heads} heads")
+        head_dim = hidden_size // heads
+    multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
+    grouped = _count(config, "multi_query_group_num") if config.get("multi_query_attention") else None
+    kv_heads = 1 if multi_query else grouped or _count(config, *_KV_HEADS) or heads
+    value_dim = _count(config, "v_head_dim") or head_dim
+    return [LayerShape(heads, kv_heads, head_dim, value_dim, softcap=softcap, alibi=alibi)]
+
+
+def _count(config: Config, *keys: str, minimum: int = 1) -> int | None:
+    """The value of the first key that has one."""
+    for key in keys:
+        value = config.get(key)
+        if value is None:
+            continue
+        if type(value) not in (int, float) or value % 1 != 0 or value < minimum:
+            raise ValueError(f"{key} must be a whole number from {minimum} up, not {value!r}")
+        return int(value)
+    return None
+
+
+def _required(config: Config, *keys: str, called: str = "", minimum: int = 1) -> int:
+    value = _count(config, *keys, minimum=minimum)
+    if value is None:
+        raise ValueError(f"{called or keys[0]} is missing")
+    return value
