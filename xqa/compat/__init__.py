@@ -1,0 +1,1 @@
+"""Other libraries' decode calls, with their signatures and meanings, served by xqa."""
