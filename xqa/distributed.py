@@ -1,0 +1,80 @@
+"""Decoding over a cache that is sharded by sequence across a `torch.distributed` group."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import xqa
+
+__all__ = ["decode_attention"]
+
+_POSITIONS = "a shard does not know its tokens' positions in the whole sequence"
+_DRAFTS = "every shard would take its own last tokens for the drafts"
+_APPEND = "every shard would append the token; call xqa.append_kv on the rank that owns it"
+_REFUSED = {
+    "window": _POSITIONS,
+    "sink_tokens": _POSITIONS,
+    "alibi_slopes": _POSITIONS,
+    "rope": _POSITIONS,
+    "draft_mask": _DRAFTS,
+    "cu_seqlens_q": _DRAFTS,
+    "max_q_len": _DRAFTS,
+    "k": _APPEND,
+    "v": _APPEND,
+}
+
+
+def decode_attention(
+    q: torch.Tensor,
+    kv: xqa.KVLinearBuffer | xqa.KVBlockArray,
+    seq_lens: torch.Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    sinks: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`xqa.decode_attention` over all the group's shards, with one collective. Every rank gets the whole result.
+
+    `q` (one token a request) and the options are the same on every rank. `kv`, `seq_lens` and `seq_starts` describe
+    this rank's shard, which may be empty. Options that sharding would get wrong raise `ValueError`.
+    """
+    _refuse_what_sharding_breaks(q, kv, options)
+    shape = (*q.shape[:-1], kv.v.shape[-1])
+    if out is not None and (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device):
+        raise ValueError(f"out must have shape {shape} and the dtype and device of q")
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError("this process is not a member of group")
+
+    # The output and its lse travel together, as one more channel.
+    state = torch.full((*shape[:-1], shape[-1] + 1), math.nan, dtype=torch.float32, device=q.device)
+    states = state.new_empty(dist.get_world_size(group), *state.shape)
+    try:
+        state[..., :-1], state[..., -1] = xqa.decode_attention(
+            q, kv, seq_lens, sinks=sinks if rank == 0 else None, return_lse=True, **options
+        )
+    finally:  # a rank whose shard is wrong raises, and the others get NaN rather than wait for ever
+        dist.all_gather(list(states.unbind()), state, group=group)
+
+    merged, lse = xqa.merge_states(states[..., :-1], states[..., -1])
+    out = merged.to(q.dtype) if out is None else out.copy_(merged)
+    return (out, lse) if return_lse else out
+
+
+def _refuse_what_sharding_breaks(q: Any, kv: Any, options: dict[str, Any]) -> None:
+    if not isinstance(q, torch.Tensor):
+        raise TypeError(f"q must be a torch.Tensor, got {type(q).__name__}")
+    if not isinstance(kv, xqa.KVLinearBuffer | xqa.KVBlockArray):
+        raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, got {type(kv).__name__}")
+    for name, reason in _REFUSED.items():
+        value = options.get(name)
+        if value is not None and not (name == "sink_tokens" and value == 0):
+            raise ValueError(f"{name} cannot be used with a sharded cache: {reason}")
+    if q.dim() == 4 and q.shape[1] != 1:
+        raise ValueError(f"q must hold one token a request with a sharded cache: {_DRAFTS}")
+    if getattr(kv, "cyclic_from", None) is not None:
+        raise ValueError(f"cyclic_from cannot be used with a sharded cache: {_POSITIONS}")
