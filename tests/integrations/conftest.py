@@ -1,0 +1,16 @@
+import pytest
+
+import xqa
+
+
+@pytest.fixture
+def xqa_calls(monkeypatch):
+    """The arguments of every call that reaches `xqa.decode_attention`, which still runs."""
+    calls, decode_attention = [], xqa.decode_attention
+
+    def recording(q, kv, seq_lens, **options):
+        calls.append({"q": q, "kv": kv, "seq_lens": seq_lens, **options})
+        return decode_attention(q, kv, seq_lens, **options)
+
+    monkeypatch.setattr(xqa, "decode_attention", recording)
+    return calls
