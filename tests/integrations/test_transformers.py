@@ -39,6 +39,7 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 5},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 5, **EXPERTS},
+    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 16},
     "llama4_text": {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, **EXPERTS},
 }
 CACHES = {
@@ -97,6 +98,15 @@ def test_assisted_generation_matches_eager(architecture, cache, xqa_calls):
     actual = generate(model, input_ids=IDS[:1], assistant_model=assistant, **using(CACHES[cache](model.config)))
     assert_close(actual, expected)
     assert any(call["q"].shape[1] > 1 and call["window"] == 5 for call in xqa_calls)
+
+
+@pytest.mark.parametrize("cache", ["default", "linear", "paged"])
+def test_a_model_that_starts_with_recurrent_layers(cache, xqa_calls):
+    model = tiny("recurrent_gemma", num_hidden_layers=3, attention_window_size=5)
+    expected = generate(model, **PADDED)
+    enable(model)
+    assert_close(generate(model, **PADDED, **using(CACHES[cache](model.config))), expected)
+    assert len(xqa_calls) == 7
 
 
 def causal(queries):

@@ -40,3 +40,4 @@ class XQACache(DynamicCache):
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 self.layers[index] = InPlaceLayer(capacity) if plain else StoredLayer(capacity, block_size, dtype)
+                self.layers[index].is_sliding = layer.is_sliding  # each kind of mask is sized from a layer of its kind

@@ -38,6 +38,8 @@ class LayerRule:
             return Verdict(False, "it is not causal self-attention")
         if not (model._supports_sdpa or model._supports_attention_backend):
             return Verdict(False, "its model has attention arithmetic of its own")
+        if hasattr(layer, "indexer"):
+            return Verdict(False, "it attends to a sparse choice of tokens")
         head_dim = getattr(layer, "head_dim", None)
         if isinstance(head_dim, int) and (head_dim % 8 or head_dim > 512):
             return Verdict(False, f"its head dim, {head_dim}, is not a multiple of 8 up to 512")
@@ -81,7 +83,7 @@ def judge(layer: nn.Module, model: PreTrainedModel) -> tuple[Verdict, LayerRule]
     return next((verdict, rule) for verdict, rule in verdicts if verdict is not None)
 
 
-def _obstacle(layer: nn.Module) -> str | None:
+def _obstacle(layer: Any) -> str | None:
     """What no rule can overcome."""
     if not uses_attention_interface(layer) or not hasattr(layer, "config") or eager_attention(layer) is None:
         return "it does not go through transformers' attention interface"

@@ -49,7 +49,7 @@ class LazyStates(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda states: states.dense().contiguous(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
