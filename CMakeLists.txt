@@ -68,3 +68,8 @@ if(XQA_PACKAGE_DIR)
   target_link_libraries(_C PRIVATE xqa)
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${XQA_PACKAGE_DIR}")
 endif()
+
+if(PROJECT_IS_TOP_LEVEL AND NOT XQA_PACKAGE_DIR)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

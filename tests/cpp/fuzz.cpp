@@ -1,0 +1,263 @@
+// Seeded random shapes, strides and corrupt indices, for a sanitised build: `fuzz FIRST_SEED COUNT`.
+// Every tensor ends where its allocation does. A refused call must write nothing, and since every value is 1, an
+// accepted one must give outputs from 0 to 1.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <limits>
+#include <list>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "cuda/plan.h"
+#include "expect.h"
+#include "runner/call.h"
+#include "runner/memory.h"
+#include "xqa/decoder_xqa_runner.h"
+
+namespace {
+
+using namespace xqa;
+using detail::bytesOf;
+using Shape = std::vector<int64_t>;
+
+// The bits of 1.0, or of `true`.
+int64_t oneOf(DataType dtype) {
+  constexpr std::array<int64_t, 5> kOnes{0x3f800000, 0x3c00, 0x3f80, 0x38, 1};
+  return kOnes.at(std::min<size_t>(static_cast<size_t>(dtype), kOnes.size() - 1));
+}
+
+template <typename Visit>
+void forEachElement(const TensorView& tensor, const Visit& visit) {
+  int64_t count = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) count *= tensor.shape[axis];
+  for (int64_t index = 0; index < count; ++index) {
+    int64_t offset = 0, rest = index;
+    for (int axis = tensor.rank - 1; axis >= 0; rest /= tensor.shape[axis--]) {
+      offset += rest % tensor.shape[axis] * tensor.strides[axis];
+    }
+    visit(static_cast<char*>(tensor.data) + offset * bytesOf(tensor.dtype), index);
+  }
+}
+
+class Case {
+ public:
+  explicit Case(unsigned seed) : random_(seed), hostile_(chance(0.5)) {}
+
+  // Whether the call was accepted.
+  bool run() {
+    drawQueries();
+    const bool paged = chance(0.5);
+    const int64_t rows = paged ? between(1, 12) : batch_ + between(0, 1), blocks = paged ? between(1, 6) : 1;
+    const int64_t slots = paged ? pick({1, 3, 16, 32}) : pick({1, 7, 40, 150, 700});
+    const KVCache cache = drawCache(rows, slots);
+    const bool cyclic = !paged && chance(0.2);
+    drawOptions(blocks * slots * (cyclic ? 2 : 1), rows * slots);
+
+    if (paged) {
+      KVBlockArray kv(cache.k, cache.v, indices({batch_, blocks}, rows - 1), cache.layout);
+      return check(kv);
+    }
+    KVLinearBuffer kv(cache.k, cache.v, cache.layout);
+    if (cyclic) kv.cyclicFrom = corrupt(between(0, slots - 1));
+    if (chance(0.3)) kv.cacheIndirection = indices({batch_, slots}, rows - 1);
+    return check(kv);
+  }
+
+ private:
+  bool chance(double probability) { return random_() < probability * std::mt19937::max(); }
+  int64_t between(int64_t low, int64_t high) { return low + random_() % (std::max(low, high) - low + 1); }
+  template <typename T>
+  T pick(std::initializer_list<T> values) {
+    return values.begin()[random_() % values.size()];
+  }
+
+  int64_t corrupt(int64_t value, double probability = 0.08) {
+    using Limits = std::numeric_limits<int64_t>;
+    if (!hostile_ || !chance(probability)) return value;
+    return pick<int64_t>({-1, -2, value + 1, value + 1000, (1 << 30) - 1, 1 << 30, (1LL << 31) - 1, -(1LL << 31),
+                          (1LL << 32) + value, Limits::max(), Limits::min()});
+  }
+
+  // Axes in any order, with gaps, at any element's alignment.
+  TensorView tensor(DataType dtype, Shape shape, bool denseChannels = false) {
+    if (hostile_ && chance(0.01)) shape[random_() % shape.size()] = between(0, 5);
+    TensorView view;
+    view.dtype = dtype;
+    view.rank = static_cast<int>(shape.size());
+    std::vector<int> order(view.rank);
+    std::iota(order.rbegin(), order.rend(), 0);
+    if (chance(0.3)) std::shuffle(order.begin() + denseChannels, order.end(), random_);
+
+    int64_t stride = denseChannels ? 1 : pick({1, 1, 1, 2});
+    for (const int axis : order) {
+      view.shape[axis] = shape[axis];
+      view.strides[axis] = hostile_ && shape[axis] > 1 && chance(0.005) ? pick({0, -1}) : stride;
+      stride = stride * shape[axis] + pick({0, 0, 0, 1, 8});
+    }
+    const bool backwards = std::count(view.strides.begin(), view.strides.end(), -1) != 0;
+    const size_t offset = pick({0, 0, 1}) * bytesOf(dtype), bytes = backwards ? 0 : detail::rangeOf(view).bytes;
+    std::vector<char>& storage = storages_.emplace_back(offset + bytes);
+    view.data = storage.data() + offset;
+    const int64_t one = oneOf(dtype), size = bytesOf(dtype);
+    for (size_t at = 0; at < storage.size(); at += size) std::memcpy(&storage[at], &one, size);
+    return view;
+  }
+
+  template <typename Value>
+  TensorView filled(const TensorView& view, const Value& valueAt) {
+    if (std::count(view.strides.begin(), view.strides.end(), -1) != 0) return view;
+    forEachElement(view, [&](char* element, int64_t index) {
+      const int64_t value = valueAt(index);
+      std::memcpy(element, &value, bytesOf(view.dtype));
+    });
+    return view;
+  }
+
+  TensorView indexTensor(const Shape& shape) { return tensor(pick({DataType::kInt32, DataType::kInt64}), shape); }
+
+  TensorView indices(const Shape& shape, int64_t highest) {
+    const double probability = 0.2 / std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>());
+    return filled(indexTensor(shape), [&](int64_t) { return corrupt(between(0, highest), probability); });
+  }
+
+  Shape perToken(const Shape& inner) const {
+    Shape shape = leading_;
+    shape.insert(shape.end(), inner.begin(), inner.end());
+    return shape;
+  }
+
+  void drawQueries() {
+    type_ = pick({DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16});
+    batch_ = pick({0, 1, 1, 2, 2, 3, 5});
+    qLen_ = pick({0, 1, 1, 1, 2, 5, 19});
+    kvHeads_ = between(1, 3);
+    heads_ = kvHeads_ * pick({1, 2, 3, 4, 7, 8, 17});
+    dim_ = pick({1, 2, 8, 17, 24, 32, 40, 64, 72, 128});
+    valueDim_ = chance(0.8) ? dim_ : between(1, dim_);
+    leading_ = qLen_ == 1 && chance(0.5) ? Shape{batch_} : Shape{batch_, qLen_};
+    if (chance(0.7)) return;
+
+    int64_t tokens = 0;
+    params_.cuSeqlensQ = filled(indexTensor({batch_ + 1}),
+                                [&](int64_t index) { return corrupt(tokens += index > 0 ? between(0, qLen_) : 0); });
+    params_.maxQLen = corrupt(qLen_);
+    leading_ = {tokens + pick({0, 0, 2})};
+  }
+
+  KVCache drawCache(int64_t rows, int64_t slots) {
+    const DataType type = pick({type_, type_, DataType::kFloat8E4M3, DataType::kInt8});
+    const KVLayout layout = pick({KVLayout::kHND, KVLayout::kNHD});
+    const auto draw = [&](int64_t dim) {
+      return tensor(
+          type, layout == KVLayout::kHND ? Shape{rows, kvHeads_, slots, dim} : Shape{rows, slots, kvHeads_, dim}, true);
+    };
+    const TensorView k = draw(dim_);
+    return {k, draw(valueDim_), layout};
+  }
+
+  void drawOptions(int64_t longest, int64_t slots) {
+    params_.numThreads = static_cast<int>(between(1, 3));
+    const bool attends = chance(0.9);
+    if (!attends || chance(0.3)) {
+      params_.k = tensor(type_, perToken({kvHeads_, dim_}));
+      params_.v = tensor(type_, perToken({kvHeads_, valueDim_}));
+    }
+    if (!attends && chance(0.5)) {
+      params_.slots = indices(leading_, slots - 1);
+      return;
+    }
+    params_.seqLens = indices({batch_}, longest);
+    if (params_.k && chance(0.4)) {
+      const Shape table{longest - hostile_, between(1, dim_ / 2)};
+      params_.ropeCos = tensor(type_, table);
+      params_.ropeSin = tensor(type_, table);
+      params_.ropeInterleaved = chance(0.5);
+    }
+    if (attends) drawAttention(longest);
+  }
+
+  void drawAttention(int64_t longest) {
+    params_.q = tensor(type_, perToken({heads_, dim_}));
+    params_.out = filled(tensor(type_, perToken({heads_, valueDim_})), [](int64_t) { return -1; });  // NaN
+    if (chance(0.4)) params_.lse = tensor(DataType::kFloat32, perToken({heads_}));
+    if (chance(0.3)) params_.seqStarts = indices({batch_}, longest / 2);
+    if (chance(0.3)) params_.window = corrupt(between(1, 40));
+    if (chance(0.2)) params_.sinkTokens = corrupt(between(0, 5));
+    if (chance(0.2)) params_.softcap = 20;
+    if (chance(0.2)) params_.sinks = tensor(type_, {heads_});
+    if (chance(0.2)) params_.alibiSlopes = tensor(DataType::kFloat32, {heads_});
+    if (chance(0.2)) {
+      params_.draftMask = filled(tensor(DataType::kBool, {batch_, qLen_, qLen_}), [&](int64_t) { return chance(0.6); });
+    }
+    params_.batchInvariant = chance(0.2);
+  }
+
+  // The GPU's host side, which sees no index's value.
+  void plan(const detail::Problem& problem) {
+    const detail::PlanTarget target{pick({80, 86, 90, 120}),
+                                    static_cast<int>(between(1, 148)),
+                                    100 << 10,
+                                    XQAKernelType::kHOPPER_WARP_SPECIALIZED,
+                                    {}};
+    try {
+      for (const detail::Launch& launch : detail::makePlan(problem, target).launches) {
+        expect(launch.grid[0] > 0 && launch.grid[1] > 0 && launch.grid[1] <= 65535, "a grid that can launch");
+      }
+    } catch (const UnsupportedError& error) {
+      expect(std::strlen(error.what()) > 0, "a reason");
+    }
+  }
+
+  void expectOutputsFromZeroToOne() const {
+    const int64_t slack = type_ == DataType::kFloat32 ? 1 << 10 : 1;  // in units of the last place
+    forEachElement(params_.out, [&](const char* element, int64_t) {
+      int64_t bits = 0;
+      std::memcpy(&bits, element, bytesOf(type_));
+      expect(bits <= oneOf(type_) + slack, "outputs from 0 to 1, not bits " + std::to_string(bits));
+    });
+  }
+
+  template <typename Cache>
+  bool check(const Cache& kv) {
+    setenv("XQA_CPU_ISA", pick<const char*>({"", "", "avx512", "avx2", "portable"}), 1);
+    const auto before = storages_;
+    try {
+      plan(detail::describe(params_, kv).problem);
+      DecoderXQARunner().run(params_, kv);
+    } catch (const ArgumentError&) {
+      expect(storages_ == before, "a refused call to write nothing");
+      return false;
+    }
+    if (params_.out) expectOutputsFromZeroToOne();
+    return true;
+  }
+
+  std::mt19937 random_;
+  bool hostile_;
+  std::list<std::vector<char>> storages_;
+  XQAParams params_;
+  DataType type_{};
+  int64_t batch_ = 0, qLen_ = 0, heads_ = 0, kvHeads_ = 0, dim_ = 0, valueDim_ = 0;
+  Shape leading_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  unsigned seed = 0;
+  try {
+    expect(argc == 3, "two arguments: FIRST_SEED COUNT");
+    const unsigned first = std::stoul(argv[1]), count = std::stoul(argv[2]);
+    unsigned accepted = 0;
+    for (seed = first; seed < first + count; ++seed) accepted += Case(seed).run();
+    std::cout << accepted << " calls accepted, " << count - accepted << " refused\n";
+    expect(count < 100 || (accepted > count / 3 && accepted < count * 0.9), "a mix of accepted and refused calls");
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "seed " << seed << ": " << error.what() << '\n';
+    return 1;
+  }
+}
