@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Builds xqa and checks it on this machine's GPU, offline: tests, compute-sanitizer and benchmarks. It goes on past a
+# failure and ends with a table. The argument is a folder for the benchmark's files (default: build/gpu-check).
+# The `python3` on PATH needs a CUDA build of torch, and setuptools, cmake, ninja, pybind11, pytest and pytest-xdist.
+set -uo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+source "$root/scripts/steps.sh"
+
+results=$(realpath -m "${1:-$root/build/gpu-check}")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$results"
+cd "$scratch"
+export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} XQA_CACHE_DIR=$scratch/jit-cache
+export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+unset XQA_KERNEL
+
+# Each step has a limit in seconds, so that a kernel that hangs costs one row of the table.
+limited() { step "$1" timeout --kill-after 5 "${@:2}"; }
+
+pytest=(env OMP_NUM_THREADS=2 python3 -m pytest --quiet -p no:cacheprovider --device cuda --numprocesses auto
+  --maxprocesses 8 --dist worksteal)
+
+# Without torch's pool each tensor is an allocation of its own, whose bounds the sanitizer then knows.
+sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=xqa_)
+
+limited "build" 240 python3 -m pip install --quiet --no-index --no-deps --no-build-isolation --target site "$root"
+limited "xqa info" 30 python3 -m xqa info
+if ! major=$(python3 -c 'import torch; print(torch.cuda.get_device_capability()[0])'); then
+  step "a GPU that torch can use" false
+  summarise
+  exit
+fi
+
+for kernel in ampere $([ "$major" = 9 ] && echo hopper); do
+  export XQA_KERNEL=$kernel
+  limited "$kernel: kernel tests" 120 "${pytest[@]}" "$root/tests" -m kernels --impl precompiled --impl jit
+  limited "$kernel: graphs, streams, CuPy" 90 "${pytest[@]}" "$root/tests/runtime" -k "real or cupy"
+  for tool in memcheck racecheck synccheck; do
+    limited "$kernel: $tool" 40 "${sanitize[@]}" --tool $tool python3 "$root/tests/sanitizer_cases.py" cuda
+  done
+done
+unset XQA_KERNEL
+
+limited "auto and the PyTorch implementation" 90 "${pytest[@]}" "$root/tests" -m kernels --impl auto --impl torch
+limited "demo" 30 python3 "$root/scripts/demo.py"
+summarise
