@@ -4,6 +4,8 @@
 // calls is either XQA_INLINE or a template of its instruction set, and it calls nothing from the C++ library.
 #pragma once
 
+#include <cstdint>
+
 #include "common/visibility.h"
 
 namespace xqa::detail::cpu {
@@ -14,6 +16,8 @@ constexpr int kQuad = 4;         // rows that share a vector
 constexpr int kMaxRowsPerHead = 64;
 constexpr int kMaxRows = 128;     // of all of a task's heads
 constexpr int kChannelStep = 32;  // rows in scratch memory are padded to a multiple of this
+constexpr int kChunkBytes = 256;  // the unit of prefetching
+constexpr int kMaxChunks = 4096;
 
 // Some query rows of one request, and the neighbouring KV heads that they attend to.
 // A KV head's row `r` is query token `r / group` and head `r % group` of its group.
@@ -48,6 +52,7 @@ struct alignas(kCacheLine) Scratch {
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
   float staged[8 * kMaxHeadDim];
+  uintptr_t chunks[kMaxChunks];
 };
 
 // Attends to the task's tokens number [begin, end).

@@ -15,16 +15,15 @@ constexpr int kJobsPerThread = 16;
 constexpr int kInvariantPartTokens = 1024;
 constexpr int kMaxInvariantParts = 32;
 
-constexpr int kBandBytes = 4096;
+constexpr int kBandBytes = 2048;  // of one token's keys: two tiles of such a band fit the L2 cache
+constexpr Int64 kNearbyBytes = 8192;
 
-// Where a token's heads lie side by side, a task takes a band of them, and so reads whole pages of memory.
+// Where one head's data is a short piece with the next head's behind it, a task takes a band of heads. Memory is
+// much faster in long runs.
 int headsPerTask(const Problem& problem, int paddedRows) {
-  const int bytes = bytesOf(problem.cache.type);
-  const auto sideBySide = [](const CacheTensor& tensor, int vectorBytes) {
-    return tensor.headStride > 0 && tensor.headStride <= 2 * vectorBytes;
-  };
-  if (!sideBySide(problem.cache.k, problem.dim * bytes) || !sideBySide(problem.cache.v, problem.dim * bytes)) return 1;
-  const int most = clamped(kBandBytes / (problem.dim * bytes), 1, kMaxRows / paddedRows);
+  const Cache& cache = problem.cache;
+  if (greater(std::abs(cache.k.headStride), std::abs(cache.v.headStride)) > kNearbyBytes) return 1;
+  const int most = clamped(kBandBytes / (problem.dim * bytesOf(cache.type)), 1, kMaxRows / paddedRows);
   return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, most));
 }
 

@@ -8,11 +8,11 @@ namespace xqa::detail::cpu {
 
 template <typename Math>
 void attend(const Problem& problem, const Task& task, int begin, int end, Scratch& scratch, const Partial& partial) {
+  const Cache& cache = problem.cache;
   const int headFloats = task.paddedRows() * roundUp(problem.valueDim, kChannelStep);
   __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
 
-  Prefetcher prefetcher;
-  Products<Math> products(problem, task, scratch, prefetcher);
+  Products<Math> products(problem, task, scratch);
   Softmax<Math> softmax(problem, task, scratch);
   Tile tiles[2];
   tiles[0].locateTokens(problem, task, begin, end);
@@ -21,14 +21,18 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
     const Tile& tile = tiles[current];
     Tile& next = tiles[current ^ 1];
     next.locateTokens(problem, task, tile.first + tile.count, end);
-    prefetcher.start(problem, task, next, task.heads * products.prefetchSteps());
+    ChunkList chunks(scratch);
+    chunks.add(next, cache.k, task.firstHead, task.heads, problem.dim * bytesOf(cache.type));
+    if (!cache.valuesInKeys)
+      chunks.add(next, cache.v, task.firstHead, task.heads, problem.valueDim * bytesOf(cache.type));
+    Prefetcher prefetcher = chunks.spreadOver(task.heads * (products.prefetchSteps() + softmax.prefetchSteps()));
     softmax.startTile(tile);
 
     for (int head = 0; head < task.heads; ++head) {
       typename Math::Floats decay[kMaxRowsPerHead / kQuad];
-      products.score(tile, head);
-      softmax.update(tile, head, decay);
-      products.accumulate(tile, head, decay, partial.out + head * headFloats);
+      products.score(tile, head, prefetcher);
+      softmax.update(tile, head, decay, prefetcher);
+      products.accumulate(tile, head, decay, partial.out + head * headFloats, prefetcher);
     }
   }
 

@@ -19,9 +19,9 @@ struct Portable {
 };
 
 struct PortableMath : Float32Math<Portable> {
-  static constexpr int kWidenStep = 32;
+  static constexpr int kWidenStep = 8;
 
-  // Left as a loop, long enough for the compiler to vectorise.
+  // A loop, for the compiler to vectorise.
   template <Element kType>
   static XQA_INLINE void widenOperands(const char* __restrict from, char* __restrict to) {
     for (int i = 0; i < kWidenStep; ++i) store(to + i * kWord, loadElement<kType>(from + i * bytesOf(kType)));

@@ -3,7 +3,7 @@
 // Scores and weights are [quad][kTileTokens / kSpan] vectors, each of a quad of rows by kSpan tokens.
 #pragma once
 
-#include "cpu/kernel/tile.h"
+#include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/vector.h"
 
 namespace xqa::detail::cpu {
@@ -15,13 +15,16 @@ class Products {
   static constexpr int kOperandBytes = bytesOf(Math::kOperand), kPerWord = kWord / kOperandBytes;
   static constexpr int kSums = Math::kRegisters / 2;    // vectors that a product keeps in registers
   static constexpr int kSlab = kSums / kQuad * kLanes;  // value channels in one pass over a tile
+  static constexpr int kSpanBytes = kSpan * kWord;
   static constexpr int kQuadScores = kQuad * kTileTokens;
+  static constexpr int kTokensPerStagingStep = 4;
 
  public:
-  XQA_INLINE Products(const Problem& problem, const Task& task, Scratch& scratch, Prefetcher& prefetcher)
+  XQA_INLINE Products(const Problem& problem, const Task& task, Scratch& scratch)
       : scratch_(scratch),
-        prefetcher_(prefetcher),
         cache_(problem.cache),
+        order_(cache_.k, problem.dim * bytesOf(cache_.type)),
+        firstHead_(task.firstHead),
         quads_(task.paddedRows() / kQuad),
         dim_(problem.dim),
         valueDim_(problem.valueDim),
@@ -33,49 +36,52 @@ class Products {
 
   // How often one head's products step the prefetcher in a whole tile.
   XQA_INLINE int prefetchSteps() const {
+    const int scoreBlocks = quads_ / 2 * kTileTokens / (kSums / 2) + quads_ % 2 * kTileTokens / kBlockTokens;
     const int slabs = ceilDiv(valueDim_, kSlab);
-    return kTileTokens / kBlockTokens * (ceilDiv(quads_, 2) + stageKeys_ + slabs * (quads_ + stageValues_));
+    const int staged = stageKeys_ * (dim_ / Math::kWidenStep) + stageValues_ * (valueDim_ / Math::kWidenStep);
+    return scoreBlocks * steps_ + slabs * quads_ * kTileTokens / kPerWord +
+           staged * kTileTokens / kTokensPerStagingStep;
   }
 
   // scores = queries x keys
-  void score(const Tile& tile, int head) {
-    const char* keys[kTileTokens];
-    addressHead(tile.keys, tile.paddedCount, head * cache_.k.headStride, keys);
+  void score(const Tile& tile, int head, Prefetcher& prefetcher) {
+    const char* keys[kTileTokens + kBlockTokens];
+    tile.address(cache_.k, firstHead_ + head, keys);
     const float* queries = scratch_.packedQueries + head * quads_ * steps_ * kLanes;
 
-    for (int token = 0; token < tile.paddedCount; token += kBlockTokens) {
-      if (stageKeys_) stage(keys + token, kBlockTokens, 0, dim_, keys + token);
+    for (int done = 0; done < tile.paddedCount; done += kBlockTokens) {
+      const int token = order_.next(done, tile.paddedCount);
+      if (stageKeys_) stage(keys + token, kBlockTokens, 0, dim_, keys + token, prefetcher);
       for (int quad = 0; quad < quads_; quad += 2) {
-        prefetcher_.step();
         const float* quadQueries = queries + quad * steps_ * kLanes;
         float* scores = scratch_.scores + quad * kQuadScores + token * kQuad;
         if (quad + 1 == quads_) {
-          scoreBlock<1, kBlockTokens>(quadQueries, keys + token, scores);
+          scoreBlock<1, kBlockTokens>(quadQueries, keys + token, scores, prefetcher);
           continue;
         }
         for (int part = 0; part < kBlockTokens; part += kSums / 2) {
-          scoreBlock<2, kSums / 2>(quadQueries, keys + token + part, scores + part * kQuad);
+          scoreBlock<2, kSums / 2>(quadQueries, keys + token + part, scores + part * kQuad, prefetcher);
         }
       }
     }
   }
 
   // out = out * decay + weights x values, where `decay` has a vector for each quad
-  void accumulate(const Tile& tile, int head, const Floats* decay, float* out) {
-    const char *values[kTileTokens], *staged[kTileTokens];
-    addressHead(tile.values, tile.paddedCount, head * cache_.v.headStride, values);
+  void accumulate(const Tile& tile, int head, const Floats* decay, float* out, Prefetcher& prefetcher) {
+    const char *values[kTileTokens + kBlockTokens], *staged[kTileTokens];
+    tile.address(cache_.v, firstHead_ + head, values);
     const int outStride = roundUp(valueDim_, kChannelStep);
 
     for (int channel = 0; channel < valueDim_; channel += kSlab) {
       const int channels = lesser(kSlab, valueDim_ - channel);
-      if (stageValues_) stage(values, tile.paddedCount, channel, channels, staged);
+      if (stageValues_) stage(values, tile.paddedCount, channel, channels, staged, prefetcher);
       const Slab slab{stageValues_ ? staged : values, stageValues_ ? 0 : channel * kOperandBytes, tile.paddedCount};
       for (int quad = 0; quad < quads_; ++quad) {
         float* quadOut = out + quad * kQuad * outStride + channel;
         if (channels > 2 * kLanes) {
-          accumulateBlock<kSlab / kLanes>(slab, quad, decay + quad, quadOut, outStride);
+          accumulateBlock<kSlab / kLanes>(slab, quad, decay + quad, quadOut, outStride, prefetcher);
         } else {
-          accumulateBlock<2>(slab, quad, decay + quad, quadOut, outStride);
+          accumulateBlock<2>(slab, quad, decay + quad, quadOut, outStride, prefetcher);
         }
       }
     }
@@ -88,7 +94,7 @@ class Products {
     int count;
   };
 
-  // Into [quad][step] vectors, each of a quad of rows by a span of words.
+  // Into [pair of quads][step][quad] vectors, each of a quad of rows by a span of words.
   void packQueries(int rows) {
     const int stride = roundUp(dim_, kChannelStep), steps = steps_;
     for (int row = 0; row < rows; ++row) {
@@ -97,61 +103,72 @@ class Products {
         Math::storeOperands(operands + channel * kOperandBytes,
                             load<Floats>(scratch_.queries + row * stride + channel));
       }
-      float* packed = scratch_.packedQueries + row / kQuad * steps * kLanes + row % kQuad * kSpan;
+      const int quad = row / kQuad, place = quad % quads_ % 2;
+      const int together = quad % quads_ - place + 1 < quads_ ? 2 : 1;
+      float* packed = scratch_.packedQueries + ((quad - place) * steps + place) * kLanes + row % kQuad * kSpan;
       for (int step = 0; step < steps; ++step) {
-        __builtin_memcpy(packed + step * kLanes, operands + step * kSpan * kWord, kSpan * kWord);
+        __builtin_memcpy(packed + step * together * kLanes, operands + step * kSpanBytes, kSpanBytes);
       }
-    }
-  }
-
-  // A token that must not be read stands as zeros: a weight of 0 would not cancel a NaN.
-  static XQA_INLINE void addressHead(const char* const* tokens, int count, Int64 offset, const char** addresses) {
-    alignas(kCacheLine) static constexpr char kZeros[kMaxHeadDim * kWord] = {};
-    for (int index = 0; index < count; ++index) {
-      addresses[index] = tokens[index] != nullptr ? tokens[index] + offset : kZeros;
     }
   }
 
   // Copies some channels of each token into scratch as zero-padded operands, and gives the copies' addresses.
-  void stage(const char* const* tokens, int count, int firstChannel, int channels, const char** staged) {
-    withElement(cache_.type, [&](auto tag) {
+  void stage(const char* const* tokens, int count, int firstChannel, int channels, const char** staged,
+             Prefetcher& shared) {
+    char* const copies = reinterpret_cast<char*>(scratch_.staged);
+    const int padded = roundUp(channels, greater(Math::kWidenStep, 2 * kLanes));
+    const Int64 stride = padded * kOperandBytes;
+    withElement(cache_.type, [=, &shared, order = order_](auto tag) {
       constexpr Element kType = decltype(tag)::kType;
       constexpr int kBytes = bytesOf(kType), kStep = Math::kWidenStep;
-      const int whole = channels / kStep * kStep, padded = roundUp(channels, greater(kStep, 2 * kLanes));
-      char* to = reinterpret_cast<char*>(scratch_.staged);
-      for (int token = 0; token < count; ++token, to += padded * kOperandBytes) {
-        if (token % kBlockTokens == 0) prefetcher_.step();
-        const char* from = tokens[token] + firstChannel * kBytes;
-        for (int channel = 0; channel < whole; channel += kStep) {
-          Math::template widenOperands<kType>(from + channel * kBytes, to + channel * kOperandBytes);
+      Prefetcher prefetcher = shared;
+      int channel = 0;
+      for (; channel + kStep <= channels; channel += kStep) {
+        const Int64 offset = (firstChannel + channel) * kBytes;
+        for (int done = 0; done < count; done += kBlockTokens) {
+          const Int64 block = order.next(done, count);
+          char* to = copies + block * stride + channel * kOperandBytes;
+          XQA_UNROLL for (int token = 0; token < kBlockTokens; ++token, to += stride) {
+            if (token % kTokensPerStagingStep == 0) prefetcher.step();
+            Math::template widenOperands<kType>(tokens[block + token] + offset, to);
+          }
         }
-        for (int channel = whole; channel < padded; channel += kStep) {
-          char rest[kStep * kBytes] = {};
-          if (channel < channels) __builtin_memcpy(rest, from + channel * kBytes, (channels - channel) * kBytes);
-          Math::template widenOperands<kType>(rest, to + channel * kOperandBytes);
+      }
+      shared = prefetcher;
+      for (; channel < padded; channel += kStep) {
+        char rest[kStep * kBytes] = {};
+        for (int token = 0; token < count; ++token) {
+          if (channel < channels)
+            __builtin_memcpy(rest, tokens[token] + (firstChannel + channel) * kBytes, (channels - channel) * kBytes);
+          Math::template widenOperands<kType>(rest, copies + token * stride + channel * kOperandBytes);
         }
-        staged[token] = to;
       }
     });
+    for (int token = 0; token < count; ++token) staged[token] = copies + token * stride;
   }
 
   // Each key is broadcast a span at a time against a quad of rows, which leaves only a span's lanes to add up.
   template <int kQuads, int kTokens>
-  XQA_INLINE void scoreBlock(const float* queries, const char* const* keys, float* scores) const {
-    const Int64 steps = steps_;
+  XQA_INLINE void scoreBlock(const float* queries, const char* const* keys, float* scores, Prefetcher& shared) const {
+    Prefetcher prefetcher = shared;
     Floats sums[kQuads][kTokens] = {};
-    for (Int64 step = 0; step < steps; ++step) {
+    // One counter indexes everything, or the keys' addresses would not all fit in registers.
+    Int64 offset = steps_ * kSpanBytes;
+    do {
+      offset -= kSpanBytes;
+      prefetcher.step();
       Floats query[kQuads];
       XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        query[quad] = load<Floats>(queries + (quad * steps + step) * kLanes);
+        query[quad] = load<Floats>(queries + offset * kQuads + quad * kLanes);
       }
       XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
-        const Floats key = Math::splatSpan(keys[token] + step * kSpan * kWord);
+        const Floats key = Math::splatSpan(keys[token] + offset);
         XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
           sums[quad][token] = Math::multiplyAdd(query[quad], key, sums[quad][token]);
         }
       }
-    }
+    } while (offset != 0);
+    shared = prefetcher;
     XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
         store(scores + quad * kQuadScores + token * kQuad, Vector<Math>::transposeSums(sums[quad] + token));
@@ -160,18 +177,21 @@ class Products {
   }
 
   template <int kVectors>
-  XQA_INLINE void accumulateBlock(const Slab& slab, int quad, const Floats* decay, float* out, int outStride) {
+  XQA_INLINE void accumulateBlock(const Slab& slab, int quad, const Floats* decay, float* out, int outStride,
+                                  Prefetcher& shared) {
+    Prefetcher prefetcher = shared;
     const char* weights = reinterpret_cast<const char*>(scratch_.weights) + quad * kQuadScores * kOperandBytes;
     Floats sums[kQuad][kVectors] = {};
-    for (int block = 0; block < slab.count; block += kBlockTokens, weights += kBlockTokens * kQuad * kOperandBytes) {
-      prefetcher_.step();
+    for (int done = 0; done < slab.count; done += kBlockTokens) {
+      const Int64 block = order_.next(done, slab.count);
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
+        prefetcher.step();
         Floats values[kVectors];
         XQA_UNROLL for (int vector = 0; vector < kVectors; vector += 2) {
           Math::loadValues(slab.tokens + block + token, slab.offset + vector * kLanes * kOperandBytes, values + vector);
         }
         XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
-          const int index = token / kSpan * kLanes + row * kSpan + token % kSpan;
+          const Int64 index = block * kQuad + token / kSpan * kLanes + row * kSpan + token % kSpan;
           const Floats weight = Math::splat(weights + index * kOperandBytes);
           XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
             sums[row][vector] = Math::multiplyAdd(weight, values[vector], sums[row][vector]);
@@ -179,6 +199,7 @@ class Products {
         }
       }
     }
+    shared = prefetcher;
     XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
       const Floats factor = Math::splat(reinterpret_cast<const float*>(decay) + row * kSpan);
       XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
@@ -189,9 +210,9 @@ class Products {
   }
 
   Scratch& scratch_;
-  Prefetcher& prefetcher_;
   const Cache& cache_;
-  const int quads_, dim_, valueDim_;
+  const BlockOrder order_;
+  const int firstHead_, quads_, dim_, valueDim_;
   const int steps_;  // spans of words in a key
   const bool stageKeys_, stageValues_;
 };

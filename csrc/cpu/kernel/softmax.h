@@ -1,7 +1,7 @@
 // From scores to weights: scale, softcap, ALiBi, mask, and a softmax that is updated tile by tile.
 #pragma once
 
-#include "cpu/kernel/tile.h"
+#include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/vector.h"
 
 namespace xqa::detail::cpu {
@@ -24,6 +24,8 @@ class Softmax {
     describeRows();
   }
 
+  XQA_INLINE int prefetchSteps() const { return quads_ * kTileTokens / kSpan; }
+
   // Works out what all heads share.
   void startTile(const Tile& tile) {
     const int firstToken = task_.token(tile.first), lastToken = task_.token(tile.first + tile.count - 1);
@@ -36,7 +38,8 @@ class Softmax {
   }
 
   // Turns the scores into weights. `decay` gets the factor by which each quad's earlier weights have shrunk.
-  void update(const Tile& tile, int head, Floats* decay) {
+  void update(const Tile& tile, int head, Floats* decay, Prefetcher& shared) {
+    Prefetcher prefetcher = shared;
     const float scale = problem_.scale * problem_.cache.k.scaleOf(task_.firstHead + head);
     const int count = tile.paddedCount * kQuad;
     for (int quad = 0; quad < quads_; ++quad) {
@@ -57,6 +60,7 @@ class Softmax {
       char* weights = reinterpret_cast<char*>(scratch_.weights) + quad * kQuadScores * bytesOf(Math::kOperand);
       Floats sum{};
       for (int index = 0; index < count; index += kLanes) {
+        prefetcher.step();
         const Floats weight = V::exp(load<Floats>(scores + index) - max);
         Math::storeOperands(weights + index * bytesOf(Math::kOperand), weight);
         sum += weight;
@@ -65,6 +69,7 @@ class Softmax {
       sum_[state] = Math::fma(sum_[state], decay[quad], sum);
       max_[state] = max;
     }
+    shared = prefetcher;
   }
 
   void finish(const Partial& partial) const {

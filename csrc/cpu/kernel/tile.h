@@ -1,7 +1,5 @@
-// Where a tile's tokens are stored, and fetching them from memory ahead of their use.
+// Where a tile's tokens are stored.
 #pragma once
-
-#include <cstdint>
 
 #include "cpu/kernel.h"
 
@@ -9,98 +7,76 @@ namespace xqa::detail::cpu {
 
 constexpr int kBlockTokens = 8;  // the products take tokens in multiples of this
 
+// The order in which to visit a tile's blocks. Where tokens lie far apart it is first, last, second, last but one...
+// Taken in turn, they would lead the hardware to fetch far past the tile, crowding out the prefetches that are needed.
+class BlockOrder {
+ public:
+  XQA_INLINE BlockOrder(const CacheTensor& tensor, int vectorBytes) : zigzag_(tensor.slotStride > 2 * vectorBytes) {}
+
+  // The first token of the block to visit once `done` of `count` tokens are.
+  XQA_INLINE int next(int done, int count) const {
+    if (!zigzag_) return done;
+    const int half = done / (2 * kBlockTokens) * kBlockTokens;
+    return done % (2 * kBlockTokens) == 0 ? half : count - kBlockTokens - half;
+  }
+
+ private:
+  bool zigzag_;
+};
+
+// Tokens in neighbouring slots of one row of the cache.
+struct Run {
+  int count;
+  int slot;
+  Int64 row;  // -1 for tokens that must not be read
+};
+
 struct Tile {
   int first;  // the task's number for its first token
   int count, paddedCount;
-  // At the task's first head. Null for padding, and for a token that must not be read.
-  const char* keys[kTileTokens];
-  const char* values[kTileTokens];
+  int runCount;
+  Run runs[kTileTokens];
 
+  // Takes the first of the task's tokens number [begin, end).
   XQA_INLINE void locateTokens(const Problem& problem, const Task& task, int begin, int end) {
     const Cache& cache = problem.cache;
     first = begin;
     count = clamped(end - begin, 0, kTileTokens);
     paddedCount = roundUp(count, kBlockTokens);
+    runCount = 0;
     const int firstOptional = problem.draftMask.data != nullptr ? task.request.prefix() : task.request.length;
 
-    for (int index = 0, run = 0; index < count; index += run) {
+    for (int index = 0; index < count; index += runs[runCount++].count) {
       const int token = task.token(first + index);
-      run = 1;
+      Run& run = runs[runCount];
       if (token >= firstOptional && !isNeeded(problem, task.request, task.reach, token)) {
-        keys[index] = values[index] = nullptr;
+        run = {1, 0, -1};
         continue;
       }
       const Location location = locate(cache, task.request.index, token);
-      if (cache.addressing != Addressing::kIndirect) {
-        const int runEnd = token < task.reach.sinkEnd ? lesser(task.reach.sinkEnd, firstOptional) : firstOptional;
-        run = clamped(runEnd - token, 1, lesser(count - index, cache.slotsPerRow - location.slot));
+      run = {1, location.slot, location.row};
+      if (cache.addressing == Addressing::kIndirect) continue;
+      const int runEnd = token < task.reach.sinkEnd ? lesser(task.reach.sinkEnd, firstOptional) : firstOptional;
+      run.count = clamped(runEnd - token, 1, lesser(count - index, cache.slotsPerRow - location.slot));
+    }
+  }
+
+  // Gives each token's vector, and may overrun by kBlockTokens. Padding and tokens that must not be read get zeros,
+  // since a weight of 0 would not cancel a NaN.
+  XQA_INLINE void address(const CacheTensor& tensor, int head, const char** vectors) const {
+    alignas(kCacheLine) static constexpr char kZeros[kMaxHeadDim * sizeof(float)] = {};
+    const Int64 stride = tensor.slotStride;
+    for (int index = 0; index < runCount; ++index) {
+      const Run run = runs[index];
+      const char* vector = run.row < 0 ? kZeros : tensor.address(run.row, head, run.slot);
+      for (int block = 0; block < run.count; block += kBlockTokens) {
+        for (int token = 0; token < kBlockTokens; ++token)
+          vectors[block + token] = vector + block * stride + token * stride;
       }
-      fill(keys + index, run, cache.k.address(location.row, task.firstHead, location.slot), cache.k.slotStride);
-      fill(values + index, run, cache.v.address(location.row, task.firstHead, location.slot), cache.v.slotStride);
+      vectors += run.count;
     }
-    for (int index = count; index < paddedCount; ++index) keys[index] = values[index] = nullptr;
+    for (int token = 0; token < kBlockTokens; ++token) vectors[token] = kZeros;
   }
-
- private:
-  static XQA_INLINE void fill(const char** addresses, int run, const char* address, Int64 stride) {
-    for (int index = 0; index < run; ++index) addresses[index] = address + index * stride;
-  }
-};
-
-// Asks for the next tile a few lines at a time, so that memory stays busy all through the current one's arithmetic.
-class Prefetcher {
- public:
-  // Spreads the tile over `steps` calls of `step`.
-  XQA_INLINE void start(const Problem& problem, const Task& task, const Tile& tile, int steps) {
-    const Cache& cache = problem.cache;
-    const int bytes = bytesOf(cache.type);
-    runCount_ = 0;
-    add(tile.keys, tile.count, (task.heads - 1) * cache.k.headStride + problem.dim * bytes);
-    if (!cache.valuesInKeys) {
-      add(tile.values, tile.count, (task.heads - 1) * cache.v.headStride + problem.valueDim * bytes);
-    }
-    Int64 bursts = 0;
-    for (int run = 0; run < runCount_; ++run) bursts += ceilDiv<Int64>(runs_[run].end - runs_[run].begin, kBurst);
-    rate_ = static_cast<int>(ceilDiv<Int64>(bursts * kCredit, steps));
-    credit_ = nextRun_ = 0;
-    current_ = {};
-  }
-
-  XQA_INLINE void step() {
-    for (credit_ += rate_; credit_ >= kCredit; credit_ -= kCredit) {
-      if (current_.begin >= current_.end) {
-        if (nextRun_ == runCount_) return;
-        current_ = runs_[nextRun_++];
-      }
-      for (int offset = 0; offset < kBurst; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(current_.begin + offset), 0, 2);
-      }
-      current_.begin += kBurst;
-    }
-  }
-
- private:
-  static constexpr int kBurst = 4 * kCacheLine;
-  static constexpr int kCredit = 256;  // the price of a burst
-
-  struct Run {
-    uintptr_t begin, end;
-  };
-
-  XQA_INLINE void add(const char* const* addresses, int count, Int64 bytes) {
-    for (int index = 0; index < count; ++index) {
-      const auto begin = reinterpret_cast<uintptr_t>(addresses[index]);
-      if (begin == 0) continue;
-      if (runCount_ == 0 || runs_[runCount_ - 1].end != begin)
-        runs_[runCount_++].begin = begin / kCacheLine * kCacheLine;
-      runs_[runCount_ - 1].end = begin + bytes;
-    }
-  }
-
-  Run runs_[2 * kTileTokens];
-  Run current_;
-  int runCount_, nextRun_;
-  int rate_, credit_;
 };
 
 }  // namespace xqa::detail::cpu
