@@ -2,6 +2,10 @@
 
 from typing import Any, Literal
 
+import torch
+
+from xqa._compile import pool_view
+
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]
 
@@ -22,11 +26,21 @@ class KVCache:
     def __init__(self, k: Array, v: Array, layout: Layout, k_scale: float | Array, v_scale: float | Array) -> None:
         if layout not in ("HND", "NHD"):
             raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
-        self.k = require_array("k", k)
-        self.v = require_array("v", v)
+        self._k = require_array("k", k)
+        self._v = require_array("v", v)
+        self._v_in_pool = pool_view(v)
+        self._k_in_pool = pool_view(k, even_if_whole=self._v_in_pool is not None)  # V may be a slice of K
         self.layout = layout
         self.k_scale = k_scale
         self.v_scale = v_scale
+
+    @property
+    def k(self) -> Array:
+        return self._k_in_pool.view() if torch.compiler.is_compiling() and self._k_in_pool else self._k
+
+    @property
+    def v(self) -> Array:
+        return self._v_in_pool.view() if torch.compiler.is_compiling() and self._v_in_pool else self._v
 
     def _addressing(self) -> tuple[Array | None, Array | None, int | None]:
         """block_table, cache_indirection and cyclic_from."""
@@ -39,7 +53,8 @@ class KVCache:
             k_scale, k_scales = 1.0, k_scale
         if type(v_scale) is not float and is_array(v_scale):
             v_scale, v_scales = 1.0, v_scale
-        return self.k, self.v, self.layout, *self._addressing(), k_scale, v_scale, k_scales, v_scales
+        k, v = (self.k, self.v) if torch.compiler.is_compiling() else (self._k, self._v)
+        return k, v, self.layout, *self._addressing(), k_scale, v_scale, k_scales, v_scales
 
 
 class KVLinearBuffer(KVCache):

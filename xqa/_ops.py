@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from xqa._call import Call, empty_lse, empty_out
+from xqa._compile import writable
 from xqa._execute import can_skip_dispatcher, execute, mark_written
 
 _CACHE_OPTIONS = (
@@ -32,6 +33,7 @@ class _Op:
         arguments = ", ".join([*groups, 'str impl="auto"'])
         self.functional = functional
         self.fields = tuple(argument.split()[1].partition("=")[0] for argument in arguments.split(", "))
+        self.written = tuple(index for index, argument in enumerate(arguments.split(", ")) if "!) " in argument)
         returns = ", *, bool return_lse=False) -> (Tensor, Tensor)" if functional else ") -> ()"
         _library.define(f"{name}({arguments}{returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
@@ -40,7 +42,10 @@ class _Op:
         torch.library.register_fake(self.overload, self._fake, lib=_library)
 
     def __call__(self, call: Call, **options: bool) -> Any:
-        return self.overload(*[getattr(call, field) for field in self.fields], **options)
+        arguments = [getattr(call, field) for field in self.fields]
+        for index in self.written:
+            arguments[index] = writable(arguments[index])
+        return self.overload(*arguments, **options)
 
     def _parse(self, arguments: tuple[Any, ...]) -> Call:
         return Call(**dict(zip(self.fields, arguments, strict=False)))  # the dispatcher drops trailing defaults

@@ -27,6 +27,10 @@ def attend(call: Call, cache: Cache, batch: Batch, q: Tensor) -> tuple[Tensor, T
     return out[:tokens], lse[:tokens]
 
 
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class _Attention:
     def __init__(self, call: Call, cache: Cache, batch: Batch, dim: int) -> None:
         self.call, self.cache, self.batch = call, cache, batch
@@ -39,7 +43,7 @@ class _Attention:
     def tiles(self, heads: int, dim: int) -> Iterator[tuple[slice, Tensor, int]]:
         """Runs of requests with equally many queries, a range of those queries, and the longest span."""
         batch, cache = self.batch, self.cache
-        if batch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # lengths cannot be read
+        if _is_capturing(batch.device):  # the lengths cannot be read
             counts, spans = [batch.max_q_len] * batch.size, [0 if cache.is_empty else cache.capacity] * batch.size
         else:
             counts, spans = torch.stack([batch.count, self.span]).tolist()

@@ -1,0 +1,110 @@
+"""The choice of implementation, `explain`, the module, and the ways in which tensors are read."""
+
+import copy
+import math
+import os
+import warnings
+
+import pytest
+import torch
+from support import Problem, Spec, assert_means, draw_spec, ramp_cache, run_examples, zero_queries
+
+import xqa
+from xqa import _C, _execute
+from xqa._torch_impl import attend as torch_attend
+
+without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
+
+
+def arguments():
+    return zero_queries(1), ramp_cache([5]), torch.tensor([5])
+
+
+@pytest.mark.parametrize("page", ["api", "options", "limits"])
+def test_manual(page):
+    run_examples(f"docs/{page}.md")
+
+
+def test_caches_keep_the_callers_tensors():
+    k, v, table = torch.zeros(2, 1, 4, 8), torch.zeros(2, 1, 4, 8), torch.zeros(1, 1).int()
+    kv = xqa.KVBlockArray(k, v, table, layout="HND")
+    assert kv.k is k and kv.v is v and kv.block_table is table
+
+
+def test_explain_gives_a_reason_for_every_other_implementation():
+    explanation = xqa.explain(*arguments(), window=3, return_lse=True)
+    assert explanation.impl == "cpu" and explanation.kernel in str(explanation)
+    assert explanation.reasons == {
+        "precompiled": "the tensors are on the CPU",
+        "jit": "the tensors are on the CPU",
+        "torch": "cpu comes first",
+    }
+    assert xqa.explain(*arguments(), impl="torch").impl == "torch"
+
+
+def test_explain_writes_nothing():
+    q, kv, lengths = arguments()
+    xqa.explain(q, kv, lengths, k=q[:, :2], v=q[:, :2] + 777, out=(out := q + 7))
+    assert (out == 7).all() and not (kv.v == 777).any()
+
+
+def test_explain_refuses_what_the_call_would():
+    with pytest.raises(ValueError, match="window"):
+        xqa.explain(*arguments(), window=0)
+    with pytest.raises(TypeError, match="windows"):
+        xqa.explain(*arguments(), windows=3)
+
+
+@without_simulator
+@pytest.mark.parametrize("impl", ["precompiled", "jit"])
+def test_named_implementation_that_cannot_serve_says_why(impl):
+    explanation = xqa.explain(*arguments(), impl=impl)
+    assert explanation.impl is None
+    with pytest.raises(xqa.UnsupportedError, match=f"impl='{impl}' cannot serve") as caught:
+        xqa.decode_attention(*arguments(), impl=impl)
+    assert explanation.reasons[impl] in str(caught.value)
+
+
+@without_simulator
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA runner that cannot serve")
+def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
+    monkeypatch.setattr(_execute, "runner_of", lambda _: _C.DecoderXQARunner(0))
+    monkeypatch.setattr(_execute, "_warned", False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert_means(xqa.decode_attention(*arguments()), [2])
+    (warning,) = caught
+    assert all(word in str(warning.message) for word in ("plain PyTorch", "precompiled: ", "jit: "))
+    assert warning.filename == __file__
+
+
+def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
+    monkeypatch.setattr(_execute, "reader", _C.CallReader((torch.Tensor,), None, _execute.inspect_tensor))
+    for seed in range(20):
+        Problem(draw_spec(seed)).check("cpu")
+
+
+def test_torch_implementation_needs_no_lengths_on_the_host(monkeypatch):
+    """As inside a CUDA graph capture."""
+    monkeypatch.setattr(torch_attend, "_is_capturing", lambda _: True)
+    for seed in range(40):
+        Problem(draw_spec(seed)).check("torch")
+
+
+def test_module_applies_its_options(host):
+    spec = Spec(q_lens=2, scale=0.2, window=9, sink_tokens=2, softcap=3.0, sinks=True, alibi=True, rope="interleaved")
+    problem = Problem(spec)
+    per_call = {name: problem.options.pop(name) for name in ("k", "v", "draft_mask")}
+    layer = copy.deepcopy(xqa.DecodeAttention(**problem.options, impl=host.impl))
+    results = layer(problem.q, problem.kv, problem.seq_lens, return_lse=True, **per_call)
+    problem.check_cache()
+    problem.check_result(*results)
+
+
+def test_module_saves_only_its_learned_sinks():
+    layer = xqa.DecodeAttention(sinks=torch.nn.Parameter(torch.zeros(8)), alibi_slopes=torch.zeros(8))
+    layer.load_state_dict({"sinks": torch.full((8,), math.log(5))})
+    assert [name for name, _ in layer.named_parameters()] == ["sinks"]
+    assert_means(layer(*arguments()).detach(), [1])
+    assert layer.to("meta").alibi_slopes.is_meta

@@ -1,0 +1,137 @@
+"""A length or block id out of range raises on the CPU. On a GPU it gives that request NaN, or raises with `check`."""
+
+import math
+import re
+
+import pytest
+import torch
+from support import Target, assert_means, ramp_cache, zero_queries
+from support.storage import bits
+
+import xqa
+from xqa import _execute, _torch_impl
+
+LENGTHS = [3, 21, 5]
+
+
+def call(target, cache="paged", *, length=21, entry=None, append=False, positions=None, buffer=None, **options):
+    """The arguments of a call in which only the middle request may be wrong."""
+    buffer = dict(buffer or {})
+    if cache == "beams":
+        cache, buffer["cache_indirection"] = "linear", target.put(torch.arange(3)[:, None].repeat(1, 32))
+    kv = ramp_cache(LENGTHS, cache, device=target.device, **buffer)
+    if entry is not None:
+        table = (kv.block_table if cache == "paged" else kv.cache_indirection).long()
+        table[1, 1] = entry
+        setattr(kv, "block_table" if cache == "paged" else "cache_indirection", table)
+    if append:
+        options["k"] = zero_queries(3, heads=2)
+        options["v"] = options["k"] + torch.tensor([2, 777, 4]).view(3, 1, 1)
+    if positions is not None:
+        options["rope"] = xqa.Rope(*target.put(torch.ones(2, positions, 4)))
+    return {"q": zero_queries(3), "kv": kv, "seq_lens": torch.tensor([3, length, 5]), **options}
+
+
+CYCLIC = {"cache": "linear", "buffer": {"cyclic_from": 4}, "length": 40}
+FAULTS = [
+    ({"length": -1}, "seq_lens[1] is -1"),
+    ({"length": 33}, "seq_lens[1] is 33"),
+    ({"length": 2**32 + 5}, "seq_lens[1] is 4294967301"),
+    ({"length": -(2**63)}, "seq_lens[1]"),
+    ({"length": 33, "cache": "linear"}, "seq_lens[1] is 33"),
+    ({"length": 33, "append": True}, "seq_lens[1] is 33"),
+    ({"length": 33, "append": True, "cache": "linear"}, "seq_lens[1] is 33"),
+    ({"seq_starts": [0, -1, 0]}, "seq_starts[1] is -1"),
+    ({"entry": -1}, "block_table[1, 1] is -1"),
+    ({"entry": 6}, "block_table[1, 1] is 6"),
+    ({"entry": 2**32}, "block_table[1, 1] is 4294967296"),
+    ({"entry": 6, "append": True}, "block_table[1, 1] is 6"),
+    ({"entry": 3, "cache": "beams"}, "cache_indirection[1, 1] is 3"),
+    ({"entry": -1, "cache": "beams"}, "cache_indirection[1, 1] is -1"),
+    ({"append": True, "positions": 20}, "past the 20 positions of the rope tables"),
+    (CYCLIC, "overwritten"),
+    (CYCLIC | {"window": 29}, "overwritten"),
+    (CYCLIC | {"window": 8, "sink_tokens": 5}, "overwritten"),
+    (CYCLIC | {"window": 8, "length": 2**30}, "seq_lens[1] is 1073741824"),
+]
+faults = pytest.mark.parametrize("fault, text", FAULTS, ids=[str(fault) for fault, _ in FAULTS])
+
+
+def assert_raises_untouched(target, arguments, text):
+    out = target.put(torch.full_like(arguments["q"], 7))
+    written = [arguments["kv"].k, arguments["kv"].v, out]
+    before = [bits(tensor).clone() for tensor in written]
+    with pytest.raises(ValueError, match=re.escape(text)):
+        target.decode(**arguments, out=out, check=target.gives_nan)
+    assert all(torch.equal(bits(tensor), was) for tensor, was in zip(written, before, strict=True))
+
+
+@pytest.fixture
+def lenient(target, monkeypatch):
+    """A target that gives NaN. The PyTorch implementation is made to run on the CPU as it does on a GPU."""
+    if target == Target("torch"):
+        monkeypatch.setattr(_execute, "_run_torch", lambda call, native: _torch_impl.run(call))
+    elif not target.gives_nan:
+        pytest.skip("the CPU implementation always raises")
+    return target
+
+
+@faults
+def test_fault_raises(target, fault, text):
+    assert_raises_untouched(target, call(target, **fault), text)
+
+
+@faults
+def test_fault_gives_that_request_nan(lenient, fault, text):
+    arguments = call(lenient, **fault)
+    out, lse = lenient.decode(**arguments, return_lse=True)
+    assert_means(out, [1, math.nan, 2])
+    assert lse[1].isnan().all() and lse[::2].isfinite().all()
+    assert not (arguments["kv"].v == 777).any()
+
+
+def packed(target, offsets, **options):
+    kv = ramp_cache([3, 5], device=target.device)
+    return {"q": zero_queries(3), "kv": kv, "seq_lens": [3, 5], "cu_seqlens_q": offsets, **options}
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 1], [1, 2, 3], [-1, 1, 3], [0, 1, 4], [0, -1, 3], [0, 2**31 - 1, 3]])
+def test_wrong_offsets_raise(target, offsets):
+    assert_raises_untouched(target, packed(target, offsets), "cu_seqlens_q must start at 0, never decrease")
+
+
+def test_max_q_len_that_is_too_small_raises(target):
+    assert_raises_untouched(target, packed(target, [0, 1, 3], max_q_len=1), "max_q_len is 1")
+
+
+@pytest.mark.parametrize(
+    "offsets, options, means",
+    [
+        ([0, 1, 10**6], {}, [1, math.nan, math.nan]),
+        ([1, 2, 3], {}, [math.nan, math.nan, 2]),
+        ([0, 1, 3], {"max_q_len": 1}, [1, math.nan, math.nan]),
+    ],
+)
+def test_wrong_packing_gives_that_request_nan(lenient, offsets, options, means):
+    assert_means(lenient.decode(**packed(lenient, offsets, **options)), means)
+
+
+@pytest.mark.parametrize("slot", [-2, 32, 2**40])
+def test_slot_out_of_range_raises_on_the_cpu(host, slot):
+    kv, new = ramp_cache([3, 5]), zero_queries(2, heads=2) + 777
+    with pytest.raises(ValueError, match=f"slots holds {slot}"):
+        host.append(kv, new, new, None, slots=torch.tensor([0, slot]))
+    assert not (kv.v == 777).any()
+
+
+@pytest.mark.parametrize("slot", [-2, 32, 2**40])
+def test_slot_out_of_range_is_skipped_on_a_gpu(lenient, slot):
+    kv, new = ramp_cache([3, 5], device=lenient.device), zero_queries(2, heads=2) + 777
+    lenient.append(kv, new, new, None, slots=torch.tensor([slot, 1]))
+    assert (kv.v == 777).flatten(0, 1).all(dim=(1, 2)).nonzero().tolist() == [[1]]
+
+
+def test_cache_without_blocks(lenient):
+    pool = lenient.put(torch.zeros(0, 16, 2, 64).half())
+    kv = xqa.KVBlockArray(pool, pool, lenient.put([[0], [0]]), layout="NHD")
+    assert_means(lenient.decode(zero_queries(2), kv, [0, 5]), [0, math.nan])

@@ -1,0 +1,187 @@
+"""The ops under opcheck, autograd, tracing and torch.compile."""
+
+import math
+
+import pytest
+import torch
+from support import assert_means, ramp_cache, zero_queries
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import xqa
+from xqa import _ops
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def inputs(lengths, device="cpu"):
+    return (
+        zero_queries(len(lengths), device=device),
+        ramp_cache(lengths, device=device),
+        torch.tensor(lengths).to(device),
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["decode_attention", "decode_attention_out", "append_and_decode", "append_and_decode_out", "append_kv"]
+)
+def test_opcheck(name, device):
+    q, kv, lengths = inputs([3, 5], device)
+    new = q[:, :2] + 1
+    arguments = {"k_cache": kv.k.nan_to_num(), "v_cache": kv.v.nan_to_num(), "seq_lens": lengths, "layout": "NHD"}
+    arguments["block_table"] = kv.block_table
+    if "decode" in name:
+        arguments |= {"q": q, "window": 4}
+        arguments |= {"out": q.clone(), "lse": q[..., 0].float()} if "out" in name else {"return_lse": True}
+    if "append" in name:
+        arguments |= {"k": new, "v": new + 1}
+    torch.library.opcheck(getattr(torch.ops.xqa, name).default, (), arguments)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("learned", ["q", "sinks", "k"])
+def test_forward_works_with_grad_and_backward_raises(learned, backend):
+    q, kv, lengths = inputs([3, 5])
+    arguments = {"q": q, "sinks": torch.full((8,), -math.inf)}
+    if learned == "k":
+        arguments |= {"k": q[:, :2].clone(), "v": q[:, :2] + torch.tensor([2, 4]).view(2, 1, 1)}
+    arguments[learned].requires_grad_()
+    attend = torch.compile(xqa.decode_attention, backend=backend, fullgraph=True) if backend else xqa.decode_attention
+    out = attend(kv=kv, seq_lens=lengths, **arguments)
+    assert_means(out.detach(), [1, 2])
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        out.sum().backward()
+
+
+def test_out_does_not_go_with_grad():
+    q, kv, lengths = inputs([3, 5])
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        xqa.decode_attention(q.requires_grad_(), kv, lengths, out=torch.empty_like(q))
+
+
+@pytest.mark.parametrize("written", ["out", "cache"])
+def test_autograd_notices_a_write(written):
+    q, kv, lengths = inputs([3, 5])
+    out = q.clone()
+    loss = (torch.ones((), requires_grad=True) * (out if written == "out" else kv.v)).sum()
+    xqa.decode_attention(q, kv, lengths, k=q[:, :2], v=q[:, :2], out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode_and_autocast(host):
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        q, kv, _ = inputs([1002])
+        assert_means(host.decode(q, kv, [1002], k=q[:, :2], v=q[:, :2] + 1001, window=2), [1000.5])
+
+
+def test_tracers_and_the_profiler_see_the_op():
+    q, kv, lengths = inputs([3, 5])
+    graph = make_fx(lambda lengths: xqa.decode_attention(q, kv, lengths))(lengths)
+    assert_means(graph(lengths - 1), [0.5, 1.5])
+    with torch.profiler.profile() as profile:
+        xqa.decode_attention(q, kv, lengths)
+    assert "xqa::decode_attention" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
+def test_tensors_without_memory(mode):
+    with mode():
+        kv = xqa.KVLinearBuffer(torch.empty(2, 2, 9, 64), torch.empty(2, 2, 9, 32), layout="HND")
+        q, lengths = torch.empty(2, 3, 8, 64), torch.empty(2, dtype=torch.int32)
+        out, lse = xqa.decode_attention(q, kv, lengths, return_lse=True)
+    assert (out.shape, lse.shape) == ((2, 3, 8, 32), (2, 3, 8))
+
+
+def test_lazily_negated_view():
+    q, kv, lengths = inputs([5])
+    sinks = torch.complex(torch.zeros(8), torch.full((8,), -math.log(5))).conj().imag
+    assert_means(xqa.decode_attention(q, kv, lengths, sinks=sinks), [1])
+
+
+def test_export():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v, lengths):
+            return xqa.decode_attention(q, xqa.KVLinearBuffer(k, v, layout="NHD"), lengths, window=2)
+
+    kv = ramp_cache([3, 5], "linear")
+    arguments = zero_queries(2), kv.k, kv.v, torch.tensor([3, 5])
+    assert_means(torch.export.export(Layer(), arguments).module()(*arguments), [1.5, 3.5])
+
+
+def test_one_graph_serves_every_batch(device):
+    layer = torch.compile(xqa.DecodeAttention(window=4), fullgraph=True, dynamic=True)
+    assert_means(layer(*inputs([1, 2, 3, 4, 5], device)), [0, 0.5, 1, 1.5, 2.5])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_means(layer(*inputs([9, 0, 3], device)), [6.5, 0, 1])
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """Those of each call's cache, as the implementation gets it."""
+    seen, execute = set(), _ops.execute
+    monkeypatch.setattr(_ops, "execute", lambda c: seen.add((c.k_cache.data_ptr(), c.v_cache.data_ptr())) or execute(c))
+    return seen
+
+
+POOLS = {
+    "halves": ((2, 3, 16, 2, 64), lambda pool: pool.unbind(0)),
+    "interleaved": ((3, 2, 16, 2, 64), lambda pool: pool.unbind(1)),
+    "channels": ((3, 16, 2, 128), lambda pool: pool.chunk(2, dim=-1)),
+    "layer": ((4, 2, 3, 16, 2, 64), lambda pool: pool[2].unbind(0)),
+    "latent": ((3, 16, 2, 64), lambda pool: (pool, pool[..., :32])),
+}
+
+
+@pytest.mark.parametrize("form", POOLS)
+@pytest.mark.parametrize("views_in_graph, dynamic", [(False, None), (True, True)])
+def test_compiled_writes_land_in_place(form, views_in_graph, dynamic, device, addresses):
+    shape, split = POOLS[form]
+    pool = torch.zeros(shape, dtype=torch.float16, device=device)
+    kv = xqa.KVLinearBuffer(*split(pool), layout="NHD")
+
+    def two_steps(cache, q, new, lengths, next_lengths):
+        kv = xqa.KVLinearBuffer(*split(cache), layout="NHD") if views_in_graph else cache
+        values = None if form == "latent" else new
+        xqa.append_kv(kv, new, values, lengths)
+        return xqa.decode_attention(q, kv, next_lengths, k=new, v=values)
+
+    q, lengths = zero_queries(3, device=device), torch.tensor([1, 2, 5], device=device)
+    compiled = torch.compile(two_steps, fullgraph=True, dynamic=dynamic)
+    assert_means(compiled(pool if views_in_graph else kv, q, q[:, :2] + 6, lengths, lengths + 1), [6, 4, 2])
+    assert addresses == {(kv.k.data_ptr(), kv.v.data_ptr())}
+    assert kv.v[2, :, 0, 0].nonzero().flatten().tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_of_one_pool(mode, device, addresses):
+    """In one graph, and with one graph for all of them."""
+    with mode():
+        pool = torch.zeros(4, 2, 3, 16, 2, 64, dtype=torch.float16, device=device)
+        layers = [xqa.KVLinearBuffer(*layer, layout="NHD") for layer in pool]
+        q, lengths = zero_queries(3, device=device), torch.tensor([1, 2, 4], device=device)
+        new = q[:, :2] + 4
+
+        def step(layers, new):
+            return [xqa.decode_attention(q, kv, lengths, k=new, v=new) for kv in layers]
+
+        compiled = torch.compile(step, fullgraph=True)
+        assert_means(compiled(layers, new)[-1], [4, 2, 1])
+        for index, kv in enumerate(layers):
+            compiled([kv], new + index)
+    assert pool[:, 1, 0, 0, 0, 0].tolist() == [4, 5, 6, 7]
+    assert addresses == {(kv.k.data_ptr(), kv.v.data_ptr()) for kv in layers}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiled_out_is_a_view_with_a_dynamic_offset(mode, device):
+    def into_second_half(both, q, kv, lengths):
+        xqa.decode_attention(q, kv, lengths, out=both[1])
+
+    with mode():
+        both = zero_queries(2, 3, device=device)
+        torch.compile(into_second_half, fullgraph=True, dynamic=True)(both, *inputs([3, 5, 7], device))
+    assert_means(both, [0, 0, 0, 1, 2, 3])
