@@ -11,7 +11,7 @@ from support import Problem, Spec, assert_means, draw_spec, ramp_cache, run_exam
 
 import xqa
 from xqa import _C, _execute
-from xqa._torch_impl import attend as torch_attend
+from xqa._torch_impl import attention
 
 without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
 
@@ -87,7 +87,7 @@ def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
 
 def test_torch_implementation_needs_no_lengths_on_the_host(monkeypatch):
     """As inside a CUDA graph capture."""
-    monkeypatch.setattr(torch_attend, "_is_capturing", lambda _: True)
+    monkeypatch.setattr(attention, "_is_capturing", lambda _: True)
     for seed in range(40):
         Problem(draw_spec(seed)).check("torch")
 

@@ -12,6 +12,8 @@ import torch
 from support import Problem, assert_means, draw_spec, ramp_cache, zero_queries
 
 import xqa
+from xqa._call import Call
+from xqa._execute import reader, runner_of
 
 
 def resident_bytes():
@@ -42,7 +44,8 @@ def test_memory_is_flat_over_100_000_calls():
     memory, references = resident_bytes(), sys.getrefcount(problems[0].q)
     run(100_000)
     assert resident_bytes() - memory < 2**20  # ten bytes a call
-    assert sys.getrefcount(problems[0].q) == references
+    references_after = sys.getrefcount(problems[0].q)
+    assert references_after == references
 
 
 def test_threads_get_their_own_answers(target):
@@ -68,8 +71,8 @@ def test_other_threads_run_during_a_call():
         while not done.wait(1e-4):
             ticks[0] += 1
 
-    call = xqa._call.Call(kv.k, kv.v, "NHD", kv.block_table, q=q, seq_lens=lengths, out=out)
-    native, runner = xqa._execute.reader.read(call), xqa._execute.runner_of(-1)
+    call = Call(kv.k, kv.v, "NHD", kv.block_table, q=q, seq_lens=lengths, out=out)
+    native, runner = reader.read(call), runner_of(-1)
     counter = threading.Thread(target=count)
     sys.setswitchinterval(1000)
     try:

@@ -78,6 +78,14 @@ def test_inference_mode_and_autocast(host):
         assert_means(host.decode(q, kv, [1002], k=q[:, :2], v=q[:, :2] + 1001, window=2), [1000.5])
 
 
+def test_default_device_does_not_matter(host):
+    q, kv, lengths = inputs([5])
+    with torch.device("meta"):
+        host.append(kv, q[:, :2], q[:, :2] + 9, lengths)
+        out = host.decode(q, kv, lengths, window=2, k=q[:, :2], v=q[:, :2] + 7)
+    assert_means(out, [5])
+
+
 def test_tracers_and_the_profiler_see_the_op():
     q, kv, lengths = inputs([3, 5])
     graph = make_fx(lambda lengths: xqa.decode_attention(q, kv, lengths))(lengths)

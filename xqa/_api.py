@@ -8,7 +8,7 @@ from torch import Tensor
 from xqa import _dlpack, _ops
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, require_array
 from xqa._call import Call, empty_lse, empty_out, require_known_impl
-from xqa._execute import can_skip_dispatcher, execute, mark_written, reader
+from xqa._execute import can_skip_dispatcher, execute, is_slowed_by_default_device, mark_written, reader
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
 
@@ -64,16 +64,10 @@ def decode_attention(
     Returns:
         `out`, shaped like `q` with the values' dim; or `(out, lse)`.
     """
-    head = (*fields_of(kv, rope), seq_lens, k, v, cu_seqlens_q, impl, q, max_q_len, draft_mask, seq_starts)
-    head += (scale, window, sink_tokens, softcap, sinks, alibi_slopes, batch_invariant, check)
-    call = Call(*head, out)  # type: ignore[call-arg]
-    if isinstance(q, Tensor) and can_skip_dispatcher(call):
-        lse = empty_lse(q) if return_lse else None
-        result = empty_out(q, call.v_cache) if out is None else out
-        execute(Call(*head, result, lse))  # type: ignore[call-arg]
-        mark_written(call)
-    else:
-        result, lse = _attend_through_op(call, bool(return_lse))
+    tokens = seq_lens, k, v, cu_seqlens_q, None, impl, q, max_q_len, draft_mask, seq_starts
+    options = scale, window, sink_tokens, softcap, sinks, alibi_slopes, batch_invariant, check, out
+    call = Call(*fields_of(kv, rope) + tokens + options)
+    result, lse = _attend(call, bool(return_lse))
     return (result, lse) if return_lse else result
 
 
@@ -100,15 +94,36 @@ def append_kv(
         rope: Rotates the keys as they are stored.
         impl: The implementation. "auto" takes the first that can serve.
     """
-    call = Call(*fields_of(kv, rope), seq_lens, k, v, cu_seqlens_q, impl, slots=slots)  # type: ignore[misc]
-    if isinstance(k, Tensor) and can_skip_dispatcher(call):
+    tokens = seq_lens, k, v, cu_seqlens_q, slots, impl
+    _append(Call(*fields_of(kv, rope) + tokens))
+
+
+def _append(call: Call) -> None:
+    if isinstance(call.k, Tensor) and can_skip_dispatcher(call):
         execute(call)
         mark_written(call)
     elif torch.compiler.is_compiling():
         _ops.append(call)
+    elif is_slowed_by_default_device(call):
+        with torch._C.DisableTorchFunction():
+            _append(call)
     else:
-        with _dlpack.on_stream_of(require_array("k", k)):
+        with _dlpack.on_stream_of(require_array("k", call.k)):
             _ops.append(_for_dispatcher(call))
+
+
+def _attend(call: Call, return_lse: bool) -> tuple[Array, Array | None]:
+    q = call.q
+    if isinstance(q, Tensor) and can_skip_dispatcher(call):
+        out = empty_out(q, call.v_cache) if call.out is None else call.out
+        lse = empty_lse(q) if return_lse else None
+        execute(call.with_outputs(out, lse))
+        mark_written(call)
+        return out, lse
+    if not torch.compiler.is_compiling() and is_slowed_by_default_device(call):
+        with torch._C.DisableTorchFunction():
+            return _attend(call, return_lse)
+    return _attend_through_op(call, return_lse)
 
 
 def _attend_through_op(call: Call, return_lse: bool) -> tuple[Array, Array | None]:

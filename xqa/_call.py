@@ -30,6 +30,7 @@ class Call(NamedTuple):
     k: Tensor | None = None
     v: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
+    slots: Tensor | None = None
     impl: str = "auto"
 
     q: Tensor | None = None
@@ -47,7 +48,8 @@ class Call(NamedTuple):
     out: Tensor | None = None
     lse: Tensor | None = None
 
-    slots: Tensor | None = None
+    def with_outputs(self, out: Tensor, lse: Tensor | None) -> "Call":
+        return tuple.__new__(Call, (*self[:-2], out, lse))  # `_replace` takes two microseconds
 
 
 def require_known_impl(impl: Any) -> None:

@@ -49,10 +49,12 @@ def to_torch(name: str, array: Array, *, written: bool = False) -> Tensor:
 
 def call_to_torch(call: Call) -> Call:
     written = ("out",) if call.k is None else ("out", "k_cache", "v_cache")
-    return call._make(
-        to_torch(_PUBLIC_NAMES.get(name, name), value, written=name in written)
+    tensors: dict[str, Any] = {
+        name: to_torch(_PUBLIC_NAMES.get(name, name), value, written=name in written)
         for name, value in zip(call._fields, call, strict=True)
-    )
+        if value is not None and is_foreign(value)
+    }
+    return call._replace(**tensors)
 
 
 def like(model: Array, tensor: Tensor) -> Array:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 from torch.autograd.graph import increment_version
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from xqa import _C, _torch_impl
 from xqa._call import Call, require_known_impl
@@ -35,10 +37,20 @@ def can_skip_dispatcher(call: Call) -> bool:
     """Whether nothing that traces, transforms or differentiates torch ops could tell."""
     return (
         not torch.compiler.is_compiling()
-        and reader.is_plain(call, torch.is_grad_enabled())
         and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _are_functorch_transforms_active())
-        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled() or call.k_cache.is_meta)
+        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled())
+        and reader.is_plain(call, torch.is_grad_enabled())
+        and not call.k_cache.is_meta
     )
+
+
+def is_slowed_by_default_device(call: Call) -> bool:
+    """`torch.set_default_device` sends every tensor method through Python, though nothing here uses the default."""
+    modes = _get_current_function_mode_stack() if _is_torch_function_mode_enabled() else []
+    if len(modes) != 1 or type(modes[0]) is not DeviceContext:
+        return False
+    with torch._C.DisableTorchFunction():
+        return reader.is_plain(call, False)
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -119,4 +131,4 @@ def _warn_once(reason: str) -> None:
     global _warned
     if not _warned:
         _warned = True
-        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=4)
+        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=5)

@@ -41,6 +41,6 @@ def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"lses is on device {lses.device}, but outs is on {outs.device}")
 
     # softmax, unlike exp(lses - lse), loses nothing to the rounding of a large lse.
-    weighted = outs * lses.softmax(dim=0).unsqueeze(-1)
+    weighted = outs.to(torch.float32, copy=True).mul_(lses.softmax(dim=0).unsqueeze(-1))
     weighted.masked_fill_((lses == -math.inf).unsqueeze(-1), 0)
     return weighted.sum(dim=0).to(outs.dtype), lses.logsumexp(dim=0)

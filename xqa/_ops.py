@@ -51,7 +51,12 @@ class _Op:
         return Call(**dict(zip(self.fields, arguments, strict=False)))  # the dispatcher drops trailing defaults
 
     def _fake(self, *arguments: Any, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
-        return self._allocate(self._parse(arguments), return_lse) if self.functional else None
+        call = self._parse(arguments)
+        # One meta tensor among real ones also leads here, and would pass for a call that ran.
+        for name, value in zip(call._fields, call, strict=True):
+            if isinstance(value, Tensor) and value.device != call.k_cache.device:
+                raise ValueError(f"{name} is on device {value.device}, but kv.k is on {call.k_cache.device}")
+        return self._allocate(call, return_lse) if self.functional else None
 
     @staticmethod
     def _allocate(call: Call, return_lse: bool) -> tuple[Tensor, Tensor]:
@@ -67,7 +72,7 @@ class _Op:
             execute(call)
             return None
         out, lse = self._allocate(call, return_lse)
-        execute(call._replace(out=out, lse=lse if return_lse else None))
+        execute(call.with_outputs(out, lse if return_lse else None))
         return out, lse
 
     def _run_under_autograd(self, keys: Any, *arguments: Any, **options: bool) -> Any:

@@ -86,15 +86,15 @@ class Describer {
     describeBatch();
     describeLengths();
     describeTable(*this);
-    describeNewTokens();
-    describeRope();
-    describeDraftMask();
     if (problem_.attends) {
       describeQueries();
       describeLogits();
     } else {
       refuseAttentionOptions();
     }
+    describeNewTokens();
+    describeRope();
+    describeDraftMask();
     requireSeparateWrites(argumentsOf(call_, table_.name), call_);
   }
 

@@ -8,9 +8,9 @@ import math
 import torch
 
 from xqa._call import Call
-from xqa._torch_impl.append import append, rotated
-from xqa._torch_impl.attend import attend
+from xqa._torch_impl.attention import attend
 from xqa._torch_impl.batch import Batch, Cache
+from xqa._torch_impl.new_tokens import append, rotated
 
 
 def run(call: Call) -> None:

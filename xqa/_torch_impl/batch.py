@@ -41,7 +41,12 @@ class Cache:
 
 
 class Batch:
-    """`first`, `count`, `start`, `length`, `prefix` and `faulty` have one entry per request; `owner` one per token."""
+    # One entry per request.
+    first: Tensor  # of its new tokens
+    count: Tensor
+    start: Tensor
+    length: Tensor
+    faulty: Tensor
 
     def __init__(self, call: Call, cache: Cache) -> None:
         leader = call.k if call.q is None else call.q
@@ -52,6 +57,7 @@ class Batch:
         self.sink_tokens = min(int(call.sink_tokens or 0), MAX_TOKENS)
         self._load_queries(call, leader)
         self._load_lengths(call, cache)
+        # Each new token's request.
         self.owner = torch.searchsorted((self.first + self.count).cummax(0).values, self.range(self.tokens), right=True)
         self.count = self.count.masked_fill(self.faulty, 0)
         self.length = self.length.masked_fill(self.faulty, 0)
@@ -64,7 +70,7 @@ class Batch:
         self.depth = self.range(side).expand(self.size, side) if self.mask is None else self.mask.tril(-1).sum(-1)
 
     def range(self, *bounds: int) -> Tensor:
-        return torch.arange(*bounds, device=self.device)  # type: ignore[call-overload]
+        return torch.arange(*bounds, device=self.device)
 
     def per_token(self, values: Tensor, padding: int) -> Tensor:
         """Each new token's entry of `values`; `padding` for a packed token that belongs to no request."""
