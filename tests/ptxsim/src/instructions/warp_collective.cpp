@@ -1,0 +1,168 @@
+// Instructions that exchange values between the lanes that a mask names.
+#include <algorithm>
+
+#include "instructions/numbers.h"
+
+namespace ptxsim {
+namespace {
+
+// Takes the member mask, which must be the next operand, and calls action(warp, group, mask) for each group of lanes
+// whose members have all arrived or exited. The other lanes wait.
+template <class Action>
+void emitForMembers(Decoder& d, const Action& action) {
+  d.need("sync");
+  d.emit([action, members = d.source(kB32)](Warp& warp, Lanes lanes) {
+     const u32* masks = warp.row<u32>(members);
+     Lanes waiting = 0;
+     for (Lanes left = lanes; left != 0;) {
+       const Lanes mask = masks[firstLane(left)];
+       Lanes group = 0;
+       for (u32 lane = 0; lane < kWarpSize; ++lane) group |= Lanes{masks[lane] == mask} << lane;
+       group &= left;
+       left &= ~group;
+       if ((group & ~mask) != 0) {
+         fail(Result::kLaunchFailed, "partial collective: lanes 0x%08x are not in their member mask 0x%08x",
+              group & ~mask, mask);
+       }
+       if ((mask & warp.alive) != group) {
+         waiting |= group;
+       } else {
+         action(warp, group, mask);
+       }
+     }
+     return Step{Step::kStall, waiting};
+   }).role = Instruction::kCollective;
+}
+
+void shuffle(Decoder& d) {
+  enum { kUp, kDown, kButterfly };
+  const int mode = d.needOneOf({"up", "down", "bfly", "idx"});
+  d.need("b32");
+  const std::pair<Reg, Reg> targets = d.targetAndPredicate(kB32);
+  const Reg to = targets.first, in_range = targets.second;
+  const Reg a = d.source(kB32), b = d.source(kB32), c = d.source(kB32);
+  emitForMembers(d, [=](Warp& warp, Lanes group, Lanes mask) {
+    PerLane<u32> values = {};
+    Lanes valid = 0;
+    for (const int lane : EachLane{group}) {
+      const u32 control = warp.row<u32>(c)[lane];
+      const auto offset = static_cast<int>(warp.row<u32>(b)[lane] & 31), segment = static_cast<int>(control >> 8 & 31);
+      const int first = lane & segment, bound = first | (static_cast<int>(control & 31) & ~segment);
+      int source = mode == kUp          ? lane - offset
+                   : mode == kDown      ? lane + offset
+                   : mode == kButterfly ? lane ^ offset
+                                        : first | (offset & ~segment);
+      if (mode == kUp ? source >= bound : source <= bound) {
+        valid |= only(lane);
+      } else {
+        source = lane;
+      }
+      if (has(mask & ~group, source)) {
+        fail(Result::kLaunchFailed, "partial collective: lane %d reads lane %d, which has exited", lane, source);
+      }
+      values[lane] = has(group, source) ? warp.row<u32>(a)[source] : kPoison;
+    }
+    warp.write(to, values.data(), group);
+    warp.setPredicate(in_range, valid, group);
+  });
+}
+
+void vote(Decoder& d) {
+  enum { kAll, kAny, kUniform, kBallot };
+  const int mode = d.needOneOf({"all", "any", "uni", "ballot"});
+  const Reg to = d.target(d.type());
+  const Predicate ballot = d.predicate();
+  emitForMembers(d, [=](Warp& warp, Lanes group, Lanes) {
+    const Lanes votes = warp.test(ballot) & group;
+    const bool holds = mode == kAny ? votes != 0 : votes == group || (mode == kUniform && votes == 0);
+    warp.fill(to, mode == kBallot ? votes : holds ? kAllLanes : 0, group);
+  });
+}
+
+void reduce(Decoder& d) {
+  enum { kAdd, kMin, kMax, kAnd, kOr };
+  const int operation = d.needOneOf({"add", "min", "max", "and", "or", "xor"});
+  const Type type = d.type();
+  if (type.isFloat()) Decoder::unsupported("a floating-point reduction");
+  const Reg to = d.target(type), from = d.source(type);
+  emitForMembers(d, [=](Warp& warp, Lanes group, Lanes) {
+    Integers values;
+    readIntegers(warp, from, type, values);
+    auto total = static_cast<s64>(values[firstLane(group)]);
+    for (const int lane : EachLane{group & (group - 1)}) {
+      const auto value = static_cast<s64>(values[lane]);
+      switch (operation) {
+        case kAdd:
+          total += value;
+          break;
+        case kMin:
+          total = std::min(total, value);
+          break;
+        case kMax:
+          total = std::max(total, value);
+          break;
+        case kAnd:
+          total &= value;
+          break;
+        case kOr:
+          total |= value;
+          break;
+        default:
+          total ^= value;
+      }
+    }
+    warp.fill(to, total, group);
+  });
+}
+
+void match(Decoder& d) {
+  const bool all = d.needOneOf({"any", "all"}) == 1;
+  const std::pair<Reg, Reg> targets = d.targetAndPredicate(kB32);
+  const Reg to = targets.first, unanimous = targets.second, from = d.source(d.type());
+  emitForMembers(d, [=](Warp& warp, Lanes group, Lanes) {
+    PerLane<u32> peers = {};
+    for (const int lane : EachLane{group}) {
+      for (const int other : EachLane{group})
+        peers[lane] |= warp.get(from, lane) == warp.get(from, other) ? only(other) : 0;
+    }
+    const bool agree = peers[firstLane(group)] == group;
+    if (all && !agree) peers = {};
+    warp.write(to, peers.data(), group);
+    warp.setPredicate(unanimous, agree ? kAllLanes : 0, group);
+  });
+}
+
+void elect(Decoder& d) {
+  const std::pair<Reg, Reg> targets = d.targetAndPredicate(kB32);
+  emitForMembers(d, [leader = targets.first, is_leader = targets.second](Warp& warp, Lanes group, Lanes) {
+    warp.fill(leader, firstLane(group), group);
+    warp.setPredicate(is_leader, only(firstLane(group)), group);
+  });
+}
+
+}  // namespace
+
+bool decodeWarpCollective(Decoder& d) {
+  const std::string_view opcode = d.opcode();
+  if (opcode == "shfl") {
+    shuffle(d);
+  } else if (opcode == "vote") {
+    vote(d);
+  } else if (opcode == "redux") {
+    reduce(d);
+  } else if (opcode == "match") {
+    match(d);
+  } else if (opcode == "elect") {
+    elect(d);
+  } else if (opcode == "activemask") {
+    d.emit([to = d.target(d.type())](Warp& warp, Lanes lanes) { warp.fill(to, lanes, lanes); });
+  } else if (opcode == "bar" && d.take("warp")) {
+    // Of these instructions, only this one orders memory.
+    emitForMembers(d, [](Warp& warp, Lanes group, Lanes) { warp.order.synchronise(group); });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace ptxsim

@@ -1,0 +1,29 @@
+// The machine as the driver sees it.
+#pragma once
+
+#include <functional>
+
+#include "checks/traffic.h"
+#include "machine/memory.h"
+#include "ptx/kernel.h"
+
+namespace ptxsim {
+
+struct Launch {
+  const Kernel* kernel = nullptr;
+  Dim3 grid = {}, block = {};
+  u32 dynamic_shared_bytes = 0;
+  std::vector<u8> parameters;
+  std::vector<Range> memory;
+  u32 multiprocessors = 0;
+  u32 registers_per_thread = 0;    // 0 if unknown.
+  bool overlaps_previous = false;  // Programmatic dependent launch.
+  bool counts_traffic = false;
+  u64 seed = 0;
+  std::function<std::string(int ptx_line)> describe_line;
+};
+
+// Runs the blocks one after another, in an order that the seed picks. Throws an Error at the first fault.
+Counts run(const Launch& launch);
+
+}  // namespace ptxsim
