@@ -97,7 +97,7 @@ struct Block {
   Grid* grid = nullptr;
   u32 index = 0;
   std::vector<Warp> warps;
-  u32 live_warps = 0;
+  u32 live_warps = 0;  // A bit for each.
   SharedMemory shared;
   std::array<NamedBarrier, 16> barriers;
   std::vector<Mbarrier> mbarriers;

@@ -48,7 +48,7 @@ class Scheduler {
   void runBlock(u32 index) {
     startBlock(index);
     try {
-      while (block_.live_warps > 0) runRound();
+      while (block_.live_warps != 0) runRound();
       checkBlockEnd();
     } catch (Error& error) {
       locate(error);
@@ -60,7 +60,7 @@ class Scheduler {
  private:
   void startBlock(u32 index) {
     block_.index = index;
-    block_.live_warps = block_.warps.size();
+    block_.live_warps = lowBits(block_.warps.size());
     block_.shared.reset(kernel_.shared_begin, kernel_.dynamic_shared + grid_.launch.dynamic_shared_bytes);
     for (NamedBarrier& barrier : block_.barriers) {
       barrier.arrived = barrier.waiting = barrier.votes = barrier.voters = 0;
@@ -108,7 +108,8 @@ class Scheduler {
     idle_instructions_ += steps;
     if (block_.effects != effects) idle_instructions_ = expiries_ = 0;
     if (idle_instructions_ > kIdleInstructionLimit) {
-      blame([](const Warp::Path& path) { return !path.stalled; });
+      current_ = *std::max_element(turns_.begin(), turns_.end(),
+                                   [](const Warp* a, const Warp* b) { return a->executed < b->executed; });
       fail(Result::kLaunchTimeout,
            "deadlock: the block spins without changing anything (blocks are not promised to run at the same time)");
     }
@@ -198,7 +199,7 @@ class Scheduler {
     warp.alive &= ~lanes;
     ++block_.effects;
     if (warp.alive != 0) return;
-    --block_.live_warps;
+    block_.live_warps &= ~only(warp.index);
     for (NamedBarrier& barrier : block_.barriers) barrier.completeIfFull(block_);
   }
 

@@ -7,8 +7,9 @@
 namespace ptxsim {
 
 void NamedBarrier::completeIfFull(Block& block) {
-  const u32 needed = threads == 0 ? block.live_warps : threads / kWarpSize;
-  if (arrived == 0 || static_cast<u32>(__builtin_popcount(arrived)) < needed) return;
+  const bool full = threads == 0 ? (block.live_warps & ~arrived) == 0
+                                 : static_cast<u32>(__builtin_popcount(arrived)) == threads / kWarpSize;
+  if (arrived == 0 || !full) return;
   for (const int index : EachLane{waiting}) {
     Warp& warp = block.warps[index];
     warp.order.acquire(warp.alive, clock);
