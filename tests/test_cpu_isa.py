@@ -1,0 +1,158 @@
+"""Each instruction set of the CPU implementation."""
+
+import ctypes
+import math
+import mmap
+from pathlib import Path
+
+import pytest
+import torch
+from support import FP8, Problem, assert_means, assert_rows_close, draw_spec, ramp_cache, zero_queries
+
+import xqa
+
+AVX2 = {"avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+NEEDS = {"avx512_bf16": AVX512 | {"avx512_bf16", "avx512vbmi"}, "avx512": AVX512, "avx2": AVX2, "portable": set()}
+FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+SUPPORTED = [isa for isa, needs in NEEDS.items() if needs <= FLAGS]
+
+WIDE = [torch.float32, torch.float16, torch.bfloat16]
+TYPE_PAIRS = [(dtype, storage) for dtype in WIDE for storage in (dtype, FP8, torch.int8)]
+
+
+@pytest.fixture(params=NEEDS)
+def isa(request, monkeypatch):
+    if request.param not in SUPPORTED:
+        pytest.skip(f"this CPU lacks {request.param}")
+    monkeypatch.setenv("XQA_CPU_ISA", request.param)
+    return request.param
+
+
+def explained_kernel():
+    return xqa.explain(zero_queries(1), ramp_cache([5]), torch.tensor([5])).kernel
+
+
+def attend(q, k, v, **options):
+    """Over whole rows of an NHD linear buffer."""
+    lengths = torch.full((len(k),), k.shape[1])
+    return xqa.decode_attention(q, xqa.KVLinearBuffer(k, v, layout="NHD"), lengths, impl="cpu", **options)
+
+
+def every_value(dtype):
+    bits = torch.arange(256**dtype.itemsize, dtype=torch.int32)
+    return bits.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got.float(), want.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_best_supported_is_the_default(monkeypatch):
+    monkeypatch.delenv("XQA_CPU_ISA", raising=False)
+    assert explained_kernel() == SUPPORTED[0]
+
+
+def test_the_variable_chooses(isa):
+    assert explained_kernel() == isa
+
+
+@pytest.mark.parametrize("name", ["AVX2", "sse9", *(isa for isa in NEEDS if isa not in SUPPORTED)])
+def test_a_wrong_name_is_refused_before_any_write(name, monkeypatch):
+    monkeypatch.setenv("XQA_CPU_ISA", name)
+    out = zero_queries(1) + 7
+    with pytest.raises(ValueError, match=f"XQA_CPU_ISA is '{name}'.*{', '.join(SUPPORTED)}"):
+        xqa.decode_attention(zero_queries(1), ramp_cache([5]), torch.tensor([5]), out=out)
+    assert (out == 7).all()
+
+
+@pytest.mark.parametrize("seed", range(5000, 5040))
+def test_random_combinations(isa, seed):
+    Problem(draw_spec(seed)).check("cpu")
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 128, "kv_heads": 1, "dim": 576, "v_dim": 512, "values_in_keys": True, "seq_lens": (130,)},
+        {"heads": 16, "kv_heads": 4, "dim": 512, "dtype": torch.float32, "layout": "HND", "seq_lens": (200,)},
+        {"heads": 71, "kv_heads": 1, "q_lens": 3, "seq_lens": (200,)},
+        {"heads": 70, "kv_heads": 70, "dim": 8, "alibi": True, "seq_lens": (200,)},
+        {"heads": 36, "kv_heads": 3, "dim": 96, "kv_dtype": FP8, "seq_lens": (200,)},
+        {"dim": 200, "v_dim": 160, "kv_dtype": torch.int8, "block_size": 1, "seq_lens": (200,)},
+        {"q_lens": (150, 1), "window": 70, "sink_tokens": 67, "seq_lens": (300, 300)},
+    ],
+    ids=["latent", "widest", "split_groups", "many_bands", "odd_quads", "ragged_slabs", "prefill"],
+)
+def test_shapes_at_the_kernels_edges(isa, shape):
+    Problem(**shape).check("cpu")
+
+
+@pytest.mark.parametrize("dtype, storage", [pair for pair in TYPE_PAIRS if pair[1] != torch.float32], ids=str)
+def test_every_stored_value_is_read_exactly(isa, dtype, storage):
+    values = every_value(storage)
+    if storage == torch.bfloat16:  # vdpbf16ps takes subnormals for zero
+        values = values.where(values.abs() >= torch.finfo(storage).tiny, 0)
+    v = values.view(-1, 1, 1, 128)
+    out = attend(zero_queries(len(v), heads=1, dim=128, dtype=dtype), torch.zeros(v.shape).to(storage), v)
+    assert_same(out.flatten(), values)
+
+
+@pytest.mark.parametrize("dtype, storage", [pair for pair in TYPE_PAIRS if pair[0] != torch.float32], ids=str)
+def test_every_new_value_is_rounded_to_nearest_even(isa, dtype, storage):
+    new = every_value(dtype).view(1, -1, 1, 128)
+    k, v = (torch.zeros(new.shape).to(storage) for _ in "kv")
+    kv = xqa.KVLinearBuffer(k, v, layout="NHD", k_scale=0.3, v_scale=4.0)
+    xqa.append_kv(kv, new, new, torch.tensor([new.shape[1]]), impl="cpu")
+    for stored, scale in [(k, 0.3), (v, 4.0)]:
+        want = new.float() / torch.tensor([scale])
+        if storage == FP8:
+            want = want.clamp(-448, 448)
+        elif storage == torch.int8:
+            want = want.nan_to_num(0).clamp(-127, 127).round()
+        assert_same(stored, want.to(storage))
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_a_nan_key_spoils_only_its_own_heads(isa, dtype):
+    kv = ramp_cache([100], "linear", dtype=dtype)
+    kv.k[0, 70, 1, 3] = math.nan
+    out = xqa.decode_attention(zero_queries(1, dtype=dtype), kv, torch.tensor([100]))
+    assert_means(out[:, :4], [49.5])
+    assert out[:, 4:].isnan().all()
+
+
+@pytest.mark.parametrize("softcap", [1e-2, 50.0, 1e6])
+def test_softcap_keeps_float32_accuracy(isa, softcap):
+    Problem(dtype=torch.float32, softcap=softcap).check("cpu")
+
+
+def test_a_million_tokens_keep_float32_accuracy(isa):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(1, 4, 16), torch.randn(1, 50, 1, 16), 3 + torch.randn(1, 50, 1, 16)
+    repeated = xqa.KVBlockArray(k, v, torch.zeros(1, 20_000, dtype=torch.int32), layout="NHD")
+    want = (q.double() @ k[0, :, 0].double().T / 4).softmax(-1) @ v[0, :, 0].double()
+    assert_rows_close(xqa.decode_attention(q, repeated, torch.tensor([1_000_000])), want)
+
+
+def beside_a_guard_page(tensor, at_end):
+    """A copy whose first or last byte is next to a page that cannot be touched."""
+    page, size = mmap.PAGESIZE, tensor.nbytes
+    inner = -(-size // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * page), dtype=torch.uint8)
+    for guard in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), ctypes.c_size_t(page), 0) == 0
+    start = page + (inner - size) * at_end
+    return memory[start : start + size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype, storage", TYPE_PAIRS, ids=str)
+def test_nothing_outside_a_tensor_is_touched(isa, dtype, storage):
+    torch.manual_seed(0)
+    for dim, length in [(8, 1), (40, 67), (72, 128), (96, 5), (128, 131)]:
+        q = torch.randn(1, 3, dim).to(dtype)
+        k, v = ((3 * torch.randn(1, length, 1, dim)).to(storage) for _ in "kv")
+        want = attend(q, k, v)
+        for at_end in (False, True):
+            *inputs, out = (beside_a_guard_page(x, at_end) for x in (q, k, v, torch.zeros_like(q)))
+            assert torch.equal(attend(*inputs, out=out), want)
