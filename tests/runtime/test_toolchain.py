@@ -1,0 +1,176 @@
+"""With part of the toolchain missing, a call goes to what can serve it, or says what to install."""
+
+import ctypes.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from isolation import Log, run_isolated, simulated
+from ramp import ramp, ramp_inputs
+
+import xqa
+from xqa import _C, _nvrtc, _toolchain
+
+NVRTC_12, NVRTC_13 = _nvrtc.installed_libraries(12)[:1], _nvrtc.installed_libraries(13)[:1]
+
+
+def outcomes(nvrtc=None, cubins=_toolchain.CUBIN_DIR):
+    """The ramp's value or the refusal, from the precompiled kernels and from the JIT."""
+    libraries = _toolchain.nvrtc_candidates() if nvrtc is None else nvrtc
+    _C.set_toolchain(cubins, _toolchain.SOURCE_DIR, libraries, _toolchain._log)
+    results = []
+    for impl in ("precompiled", "jit"):
+        explanation = xqa.explain(*ramp_inputs([5]), impl=impl)
+        try:
+            results.append(ramp(impl))
+            assert explanation.impl == impl
+        except xqa.UnsupportedError as error:
+            results.append(str(error))
+            assert explanation.reasons[impl] in str(error)
+    return results
+
+
+def describe_missing_driver():
+    with pytest.raises(xqa.UnsupportedError, match=r"no CUDA driver .* install an NVIDIA driver from 580 on"):
+        _C.driver_version()
+    return outcomes(), ramp("auto")
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
+def test_without_a_driver_the_cpu_serves():
+    refusals, value = run_isolated(describe_missing_driver)
+    assert all("needs a CUDA device" in refusal for refusal in refusals)
+    assert value == 2.0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--arch", "sm_75"), "is sm_75, and the CUDA kernels need sm_80"),
+        (("--driver-version", "11080"), "supports only CUDA 11.8: install an NVIDIA driver from 580 on"),
+    ],
+)
+def test_hardware_that_is_too_old_is_named(options, message):
+    for refusal in run_isolated(outcomes, env=simulated(*options)):
+        assert message in refusal
+
+
+def test_a_cuda_12_driver_without_nvrtc_12_is_told_both_ways_out():
+    precompiled, jit = run_isolated(outcomes, NVRTC_13, env=simulated("--driver-version", "12040"))
+    assert "precompiled kernels need CUDA 13" in precompiled and "driver from 580 on" in precompiled
+    assert "driver from 580 on" in jit and "nvidia-cuda-nvrtc-cu12" in jit
+
+
+def logged_outcomes(nvrtc):
+    log = Log()
+    return outcomes(nvrtc), log.compilations
+
+
+@pytest.mark.skipif(not NVRTC_12, reason="needs nvidia-cuda-nvrtc-cu12")
+def test_a_cuda_12_driver_is_served_by_nvrtc_12(tmp_path):
+    env = {**simulated("--driver-version", "12040"), "XQA_CACHE_DIR": tmp_path}
+    (_, jit), (compilation,) = run_isolated(logged_outcomes, NVRTC_13 + NVRTC_12, env=env)
+    assert jit == 2.0
+    assert "with NVRTC 12." in compilation
+
+
+@pytest.mark.parametrize(("torch_cuda", "major"), [("12.4", "12"), ("13.0", "13"), (None, "13")])
+def test_the_nvrtc_of_torchs_cuda_version_comes_first(torch_cuda, major):
+    assert _nvrtc.candidates(torch_cuda)[0].endswith(f"libnvrtc.so.{major}")
+
+
+def test_without_nvrtc_the_precompiled_kernels_serve():
+    precompiled, jit = run_isolated(outcomes, [], env=simulated())
+    assert precompiled == 2.0
+    assert "NVRTC is not installed: pip install" in jit
+
+
+def test_without_cubins_or_a_compiler_on_the_path_the_jit_serves(tmp_path):
+    broken = tmp_path / "libnvrtc.so.13"
+    broken.write_text("not a library")
+    env = {**simulated(), "XQA_CACHE_DIR": tmp_path, "PATH": ""}
+    precompiled, jit = run_isolated(outcomes, [str(broken), _nvrtc.best()], tmp_path, env=env)
+    assert "this build has no precompiled kernels" in precompiled
+    assert jit == 2.0
+
+
+def test_a_damaged_shipped_cubin_is_never_loaded(tmp_path):
+    shutil.copy(_toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
+    for cubin in _toolchain.CUBIN_DIR.glob("*.sm_80.*"):
+        (tmp_path / cubin.name).write_bytes(cubin.read_bytes()[:-1])
+    precompiled, _ = run_isolated(outcomes, [], tmp_path, env=simulated())
+    assert "is damaged: reinstall xqa" in precompiled
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_every_architecture_has_precompiled_kernels(arch):
+    assert run_isolated(ramp, "precompiled", env=simulated("--arch", arch)) == 2.0
+
+
+def kernels_by_environment():
+    kernels = []
+    for name in ("ampere", "hopper", ""):
+        os.environ["XQA_KERNEL"] = name
+        kernels.append(xqa.explain(*ramp_inputs([5]), impl="precompiled").kernel.split("_")[1])
+    os.environ["XQA_KERNEL"] = "blackwell"
+    with pytest.raises(ValueError, match="XQA_KERNEL must be 'ampere' or 'hopper', not 'blackwell'"):
+        ramp("precompiled")
+    return kernels
+
+
+def test_the_kernel_type_is_read_at_each_call():
+    assert run_isolated(kernels_by_environment, env=simulated("--arch", "sm_90")) == ["ampere", "hopper", "ampere"]
+
+
+def kernels_under_tuning():
+    _C.set_tuning(stages=2, tile_tokens=32, blocks_per_sm=1)
+    tuned = xqa.explain(*ramp_inputs([5]), impl="jit").kernel, ramp("jit")
+    _C.set_tuning()
+    return tuned, xqa.explain(*ramp_inputs([5]), impl="jit").kernel
+
+
+def test_tuning_overrides_the_table_until_it_is_reset():
+    (tuned, value), default = run_isolated(kernels_under_tuning, env=simulated())
+    assert tuned.endswith("_t2s2b1") and value == 2.0
+    assert default != tuned
+
+
+def python(code, *, launcher=(), **options):
+    prelude = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+    command = [*launcher, sys.executable, "-c", prelude + code]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout.split()
+
+
+def test_import_opens_no_cuda_library_and_a_forked_child_can_launch():
+    code = """
+import os, torch
+libraries = lambda: {line.split()[-1] for line in open("/proc/self/maps") if "libcuda" in line or "nvrtc" in line}
+before = libraries()
+import xqa, ramp
+print(libraries() == before, flush=True)
+if os.fork() == 0:
+    print(ramp.ramp("precompiled"))
+else:
+    os.wait()
+"""
+    assert python(code, env={**os.environ, **simulated()}) == ["True", "2.0"]
+
+
+def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_path):
+    installed = Path(xqa.__file__).parent
+    shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
+    code = "import xqa, xqa.compat, ramp; print(xqa.__file__, xqa.compat.__file__, ramp.ramp('cpu'))"
+    output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
+    assert " ".join(output) == f"{installed / '__init__.py'} {installed / 'compat' / '__init__.py'} 2.0"
+
+
+@pytest.mark.skipif(not shutil.which("readelf") or platform.system() != "Linux", reason="needs readelf")
+def test_the_extension_links_to_neither_torch_nor_cuda():
+    section = subprocess.run(["readelf", "-d", _C.__file__], check=True, capture_output=True, text=True).stdout
+    needed = [line.split("[")[1].split(".so")[0] for line in section.splitlines() if "(NEEDED)" in line]
+    assert "libc" in needed
+    assert not [name for name in needed if any(part in name for part in ("torch", "c10", "cuda", "nvrtc", "omp"))]

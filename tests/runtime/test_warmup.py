@@ -1,0 +1,187 @@
+"""`xqa warmup`, `xqa info` and `xqa cache clear`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+
+import pytest
+import torch
+from isolation import Log, run_isolated, simulated
+from ramp import ramp_inputs, value_of_each
+from support import run_examples
+
+import xqa
+from xqa import _C, _cli, _warmup
+from xqa._model_config import LayerShape, read_model
+
+LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "torch_dtype": "bfloat16"}
+LLAMA_LAYER = LayerShape(32, 8, 128, 128)
+DEEPSEEK = {"num_attention_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XQA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(
+    ("config", "layers"),
+    [
+        (LLAMA, [LLAMA_LAYER]),
+        ({**LLAMA, "head_dim": None}, [LLAMA_LAYER]),
+        ({**LLAMA, "head_dim": 64}, [LayerShape(32, 8, 64, 64)]),
+        ({**LLAMA, "num_key_value_heads": None}, [LayerShape(32, 32, 128, 128)]),
+        ({"hidden_size": 1152, "text_config": LLAMA, "vision_config": {"num_attention_heads": 16}}, [LLAMA_LAYER]),
+        ({**LLAMA, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}, [LLAMA_LAYER]),
+        ({**LLAMA, "sliding_window": [4096, None]}, [LLAMA_LAYER]),
+        ({**LLAMA, "global_head_dim": 512}, [LLAMA_LAYER, LayerShape(32, 8, 512, 512)]),
+        ({**LLAMA, "attn_logit_softcapping": 50.0}, [LayerShape(32, 8, 128, 128, softcap=True)]),
+        ({"text_config": {"model_type": "gemma3_text", "hidden_size": 2560}}, [LayerShape(8, 4, 256, 256)]),
+        ({"n_head": 12, "n_embd": 768}, [LayerShape(12, 12, 64, 64)]),
+        ({"model_type": "bloom", "n_head": 16, "n_embed": 1024}, [LayerShape(16, 16, 64, 64, alibi=True)]),
+        ({"num_attention_heads": 71, "hidden_size": 4544, "multi_query": True}, [LayerShape(71, 1, 64, 64)]),
+        ({"n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}, [LayerShape(48, 8, 128, 128)]),
+        ({**DEEPSEEK, "v_head_dim": 128}, [LayerShape(128, 1, 576, 512, True), LayerShape(128, 128, 192, 128)]),
+    ],
+)
+def test_configs_are_read_in_their_many_spellings(config, layers):
+    assert list(read_model(config).layers) == layers
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_a_config_is_read_from_its_file_or_folder(tmp_path, encoding, key):
+    config = {key: "float16", "text_config": {**LLAMA, "torch_dtype": None}}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
+    assert read_model(tmp_path) == read_model(str(tmp_path / "config.json"))
+    assert (read_model(tmp_path).layers, read_model(tmp_path).dtype) == ((LLAMA_LAYER,), "float16")
+
+
+def test_a_model_is_found_by_name():
+    pytest.importorskip("huggingface_hub")
+    shape = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert (shape.layers, shape.dtype) == ((LayerShape(9, 3, 64, 64),), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ('{"hidden_size": 64}', [], "num_attention_heads is missing"),
+        ('{"num_attention_heads": 4}', [], "head_dim or hidden_size is missing"),
+        ('{"num_attention_heads": 3, "hidden_size": 64}', [], "not a multiple of 3 heads"),
+        ('{"num_attention_heads": [4, 8], "head_dim": 64}', [], "num_attention_heads must be a whole number"),
+        ('{"num_attention_heads": 4, "head_dim": 1024}', [], "head_dim must be from 1 to 576"),
+        ('{"num_attention_heads": 4, "head_dim": 20}', [], "multiples of 8"),
+        (json.dumps(DEEPSEEK), [], "v_head_dim is missing"),
+        ("[]", [], "expected a JSON object"),
+        ("", [], "is not valid JSON"),
+        (json.dumps(LLAMA), ["--tp", "3"], "tensor_parallel_size 3 does not split"),
+        (json.dumps(LLAMA), ["--arch", "sm_75"], "sm_80 or newer"),
+        (json.dumps(LLAMA), ["--arch", "h100"], "arch must look like sm_90"),
+        (json.dumps(LLAMA), ["--arch", "sm_99"], "does not know sm_99"),
+        (json.dumps(LLAMA), ["--cache-dtype", "int4"], "cache_dtype must be"),
+        (json.dumps(LLAMA), ["--dtype", "float32"], "dtype must be bfloat16 or float16"),
+        (json.dumps(LLAMA), ["--draft-len", "-1"], "draft_len must be from 0"),
+        (json.dumps(LLAMA), ["--heads", "8"], "not both"),
+        (None, [], "no such file or folder"),
+    ],
+)
+def test_what_is_wrong_is_named(tmp_path, capsys, cache, text, flags, message):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    arch = [] if "--arch" in flags else ["--arch", "80"]
+    assert _cli.main(["warmup", str(tmp_path / "config.json"), *arch, *flags]) == 1
+    assert message in capsys.readouterr().err
+    assert not cache.exists()
+
+
+def test_a_cache_that_cannot_be_written_fails_the_warm_up(monkeypatch):
+    monkeypatch.setenv("XQA_CACHE_DIR", "/proc/self/xqa")
+    with pytest.raises(OSError, match="cannot write to /proc/self/xqa"):
+        _warmup._compile({"merge": _C.merge_spec(80)}, progress=False)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The kernels that a warm-up would compile, less the two that every model has."""
+    monkeypatch.setattr(_warmup, "_compile", lambda specs, progress: specs)
+    return lambda *model, **options: [name for name in xqa.warmup(*model, **options) if "_rows" in name]
+
+
+def test_options_choose_the_kernels(planned):
+    def all_have(names, part):
+        return names and all(part in name for name in names)
+
+    assert all_have(planned(LLAMA, arch=8.9), "_bf16_d128_")
+    assert all_have(planned(LLAMA, arch="sm_89", dtype=torch.float16, cache_dtype="fp8"), "_fp16_kvfp8_d128_")
+    assert all_have(planned(heads=8, head_dim=72, alibi=True, cache_dtype="int8", arch=80), "_align8_alibi")
+    assert {name.split()[-1] for name in planned(LLAMA, arch=["80,90", 120])} == {"sm_80", "sm_90", "sm_90a", "sm_120"}
+    assert {name.split("_")[2] for name in planned({**LLAMA, "torch_dtype": "float32"}, arch=80)} == {"bf16", "fp16"}
+
+    one_kv_head = {"heads": 64, "kv_heads": 1, "head_dim": 64, "arch": 80}
+    assert all_have(planned(**one_kv_head), "_rows64")
+    assert any("_rows8" in name for name in planned(**one_kv_head, tensor_parallel_size=8))
+
+
+def compilations_while_serving():
+    log = Log()
+    shape = {"heads": 16, "dim": 16, "slots": 2048}
+    for q_len in (1, 2, 3):
+        inputs = q, _, _ = ramp_inputs([5], q_len=q_len, **shape)
+        new = torch.full_like(q[:, :, :1], 4)
+        assert value_of_each(xqa.decode_attention(*inputs, impl="jit")[:, -1]) == [2.0]
+        xqa.decode_attention(*inputs, k=new, v=new, window=3, impl="jit")
+        if q_len <= 2:
+            xqa.decode_attention(*inputs, draft_mask=torch.eye(q_len, dtype=torch.bool)[None], impl="jit")
+
+    q, kv, seq_lens = ramp_inputs([5, 41], q_len=21, **shape)
+    out = xqa.decode_attention(q.flatten(0, 1), kv, seq_lens, cu_seqlens_q=torch.tensor([0, 1, 42]), impl="jit")
+    assert value_of_each(out) == [2.0, *(token / 2 for token in range(41))]
+    return log.compilations
+
+
+def test_a_warmed_model_compiles_nothing_from_a_copy_of_the_cache(tmp_path, cache, capsys):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({**LLAMA, "num_key_value_heads": 1, "head_dim": 16}))
+    command = ["warmup", str(config), "--arch", "sm_86", "--draft-len", "1", "--tensor-parallel-size", "2"]
+    first = subprocess.run([sys.executable, "-m", "xqa", *command], check=True, capture_output=True, text=True)
+    assert first.stdout.startswith("7 compiled, 0 already cached") and "7/7 kernels" in first.stderr
+    assert _cli.main(command) == 0
+    assert capsys.readouterr().out.startswith("0 compiled, 7 already cached")
+
+    env = {**simulated("--arch", "sm_86"), "XQA_CACHE_DIR": shutil.copytree(cache, tmp_path / "image")}
+    assert run_isolated(compilations_while_serving, env=env) == []
+
+
+def default_archs_and_info():
+    with redirect_stdout(StringIO()) as output:
+        assert _cli.main(["info"]) == 0
+    return _warmup._archs(None), output.getvalue()
+
+
+def test_info_and_the_default_architecture_come_from_the_driver(cache):
+    _C.jit_compile(_C.merge_spec(80))
+    archs, info = run_isolated(default_archs_and_info, env=simulated("--arch", "sm_90", "--devices", "2"))
+    assert archs == [90, 90]
+    rows = {line[:13].strip(): line[13:] for line in info.splitlines()}
+    assert rows["driver"] == "CUDA 13.0" and rows["device 1"].endswith("sm_90, 132 SMs")
+    assert "libnvrtc.so" in rows["NVRTC"]
+    assert f"{len(_C.precompiled_specs(120))} for sm_120" in rows["precompiled"]
+    assert rows["JIT cache"].startswith("1 kernels") and str(cache) in rows["JIT cache"]
+
+
+def test_clearing_the_cache_spares_other_files(cache):
+    assert _cli.main(["cache", "clear"]) == 0
+    _C.jit_compile(_C.merge_spec(80))
+    (cache / "mine.cubin").touch()
+    assert _cli.main(["cache", "clear"]) == 0
+    assert [path.name for path in cache.iterdir()] == ["mine.cubin"]
+
+
+def test_the_manuals_example_fills_the_cache(cache):
+    run_isolated(run_examples, "docs/jit.md")
+    assert len(list(cache.iterdir())) == 3
