@@ -14,3 +14,8 @@ def xqa_calls(monkeypatch):
 
     monkeypatch.setattr(xqa, "decode_attention", recording)
     return calls
+
+
+def pytest_ignore_collect(config):
+    """No test here has that marker, and importing transformers would cost each such run several seconds."""
+    return config.option.markexpr == "kernels" or None

@@ -1,4 +1,4 @@
-"""The plugins in real vLLM. `tests/vllm/run` runs this file; its name keeps it out of the default run."""
+"""The plugins in real vLLM. `tests/vllm_plugins/run` runs this file; its name keeps it out of the default run."""
 
 import json
 import os
@@ -116,7 +116,7 @@ assert AttentionBackendEnum.CUSTOM.get_path() == "another.Backend"
 
 
 def test_the_manuals_example_in_worker_processes(tmp_path):
-    (example,) = re.findall(r"```python.*?\n(.*?)```", (HERE.parents[1] / "docs/vllm.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```py\n(.*?)```", (HERE.parents[1] / "docs/vllm.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
     status, log = python(tmp_path / "example.py")
     assert status == 0, log

@@ -30,7 +30,12 @@ SETTINGS = {
     "max_num_batched_tokens": 48,
     "enable_chunked_prefill": True,
     "enable_prefix_caching": True,
-    "speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3},
+    "speculative_config": {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 3,
+    },
     "disable_log_stats": False,
 }
 

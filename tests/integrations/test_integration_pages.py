@@ -1,0 +1,35 @@
+"""The manual's examples run. vLLM's page is run by tests/vllm_plugins."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+from support.docs import ROOT, run_examples
+
+from xqa.integrations.transformers import _rules
+
+
+def test_transformers(monkeypatch, xqa_calls):
+    monkeypatch.setattr(_rules, "_rules", list(_rules._rules))
+    run_examples("docs/transformers.md")
+    assert xqa_calls
+
+
+def test_compat(xqa_calls):
+    run_examples("docs/compat.md")
+    assert len(xqa_calls) == 2
+
+
+def test_distributed_on_two_ranks():
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([sys.executable, "-c", example], env=os.environ | world | {"RANK": r}) for r in "01"]
+    try:
+        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
