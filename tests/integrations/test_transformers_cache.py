@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -76,6 +77,14 @@ def test_a_copy_goes_its_own_way(form):
     stock.update(*prompt, 0)
     stock.update(*more, 0)
     assert_holds(branch, stock)
+
+
+@pytest.mark.parametrize(("method", "arguments"), [("reorder_cache", [torch.tensor([1, 0])]), ("reset", [])])
+def test_storage_that_is_left_behind_is_freed(method, arguments):
+    cache = XQACache(CONFIG)
+    buffer = weakref.ref(cache.update(*states(2, 6), 0)[0]._base)
+    getattr(cache, method)(*arguments)
+    assert buffer() is getattr(cache.layers[0].keys, "_base", None)
 
 
 def test_keys_that_a_user_replaced_are_kept():

@@ -37,6 +37,14 @@ class InPlaceLayer(DynamicLayer):
         self.values = self._extend(1, self.values, value_states)
         return self.keys, self.values
 
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        self._buffers = [None, None]  # or beam search would hold every layer twice
+
+    def reset(self) -> None:
+        super().reset()
+        self._buffers = [None, None]
+
     def _extend(self, which: int, held: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         batch, heads, count, dim = new.shape
         length = held.shape[2] if held.dim() == 4 else 0
