@@ -51,7 +51,9 @@ def test_every_array_argument(xp):
     def view(value):
         if isinstance(value, xqa.Rope):
             return xqa.Rope(view(value.cos), view(value.sin))
-        return xp.from_dlpack(value) if torch.is_tensor(value) else value
+        if not torch.is_tensor(value):
+            return value
+        return value.numpy() if xp is numpy else xp.from_dlpack(value)
 
     names = ("k", "v", "layout", "k_scale", "v_scale", "cache_indirection")
     kv = xqa.KVLinearBuffer(**{name: view(getattr(problem.kv, name)) for name in names})

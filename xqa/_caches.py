@@ -11,7 +11,7 @@ Layout = Literal["HND", "NHD"]
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(value, "__dlpack__")
+    return isinstance(value, torch.Tensor) or hasattr(value, "__dlpack__")
 
 
 def require_array(name: str, value: Any) -> Array:

@@ -46,7 +46,7 @@ def _keep_offset(view: Tensor) -> Tensor:
     is_view = view._base is not None or getattr(view, "_inference_mode_base", None) is not None
     if not is_view or not isinstance(offset, torch.SymInt):
         return view
-    return view.as_strided(view.shape, view.stride(), torch.sym_min(offset, 2**62))
+    return view.as_strided(view.shape, view.stride(), offset % 2**62)
 
 
 # An op, so that it runs where the graph is functionalised: only there is a view one that the graph itself took.

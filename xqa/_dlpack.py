@@ -17,14 +17,14 @@ def is_foreign(value: Any) -> bool:
     return not isinstance(value, (Tensor, int, float, str, type(None))) and is_array(value)
 
 
-def _is_cupy(value: Any) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
+def _is_from(library: str, value: Any) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, module.ndarray)
 
 
 def on_stream_of(array: Array) -> AbstractContextManager[Any]:
     """For a CuPy array, makes CuPy's current stream torch's. DLPack then orders the call's other arrays against it."""
-    if not _is_cupy(array):
+    if not _is_from("cupy", array):
         return nullcontext()
     with array.device:
         pointer = sys.modules["cupy"].cuda.get_current_stream().ptr
@@ -59,9 +59,11 @@ def call_to_torch(call: Call) -> Call:
 
 def like(model: Array, tensor: Tensor) -> Array:
     """`tensor` as an array of `model`'s library, or as it is if that library has no known way to take one."""
-    if _is_cupy(model):
+    if _is_from("cupy", model):
         with model.device:
             return sys.modules["cupy"].from_dlpack(tensor.detach())
+    if _is_from("numpy", model):  # through an older DLPack the result would be read-only
+        return tensor.detach().numpy()
     if is_foreign(model) and hasattr(model, "__array_namespace__"):
         return model.__array_namespace__().from_dlpack(tensor.detach())
     return tensor

@@ -26,6 +26,10 @@ _OUTPUTS = "Tensor(c!) out, Tensor(d!)? lse"
 _library = torch.library.Library("xqa", "DEF")
 
 
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
 class _Op:
     """Defines one op, whose arguments are named after the fields of a Call. A functional one returns (out, lse)."""
 
@@ -79,7 +83,7 @@ class _Op:
         call = self._parse(arguments)
         if can_skip_dispatcher(call):
             results = self._execute(call, **options)
-        elif torch.is_grad_enabled() and call.q is not None and torch._C._any_requires_grad(*arguments):
+        elif torch.is_grad_enabled() and call.q is not None and any(map(_requires_grad, arguments)):
             if not self.functional:
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
@@ -107,7 +111,7 @@ torch.library.register_fake(
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, options: dict[str, bool], *arguments: Any) -> Any:
-        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in arguments]
+        ctx.inputs = [(x.shape, x.dtype) if _requires_grad(x) else None for x in arguments]
         return op(*arguments, **options)
 
     @staticmethod
@@ -130,5 +134,5 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if call.out is None:
         return (_decode if call.k is None else _append_decode)(call, return_lse=return_lse)
     lse = empty_lse(call.q) if return_lse else None
-    (_decode_out if call.k is None else _append_decode_out)(call._replace(lse=lse))
+    (_decode_out if call.k is None else _append_decode_out)(Call(*call[:-1], lse))
     return call.out, lse

@@ -95,8 +95,10 @@ class Problem:
         after = [bits(pool).clone() for pool in self.storage.pools]
         for index, request in enumerate(self.requests):
             k, v = self.storage.read(index, request.new)
-            self._check_stored(k, request.k[request.new], exact=self.spec.rope is None)
-            self._check_stored(v, request.v[request.new], exact=self.spec.rope is None or not self.spec.values_in_keys)
+            self._check_stored(k, request.k.float()[request.new], exact=self.spec.rope is None)
+            self._check_stored(
+                v, request.v.float()[request.new], exact=self.spec.rope is None or not self.spec.values_in_keys
+            )
             # A rotated key may round either way, and attention is judged on what the cache holds.
             bits(request.k)[request.new], bits(request.v)[request.new] = bits(k), bits(v)
 

@@ -84,8 +84,8 @@ class Storage:
 
     def write(self, request, tokens, k, v):
         index = self._index(request, tokens)
-        bits(self.v)[index] = bits(v[tokens].to(self.device))
-        bits(self.k)[index] = bits(k[tokens].to(self.device))
+        bits(self.v)[index] = bits(v)[tokens].to(self.device)
+        bits(self.k)[index] = bits(k)[tokens].to(self.device)
 
     def read(self, request, tokens):
         return tuple(bits(x)[self._index(request, tokens)].view(x.dtype).cpu() for x in (self.k, self.v))
