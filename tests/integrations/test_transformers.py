@@ -35,7 +35,7 @@ SIZES = {
 }
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 ARCHITECTURES = {
-    "llama": {},
+    "llama": {"head_dim": 12},
     "mistral": {"sliding_window": 5},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 5, **EXPERTS},
@@ -220,7 +220,7 @@ def test_report_says_what_was_left_and_why(xqa_calls):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: tiny(head_dim=12), "head dim, 12"),
+        (lambda: tiny(head_dim=520), "head dim, 520"),
         (lambda: tiny(attention="flex_attention"), "'flex_attention'"),
         (lambda: transformers.BloomModel(transformers.BloomConfig(vocab_size=8)), "attention interface"),
     ],

@@ -83,6 +83,8 @@ def _decode(
         return "prefill"
     if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype and (query.is_cpu or query.is_cuda)):
         return "the tensors' types or device"
+    if query.is_cuda and query.dtype == torch.float32 and config.impl == "auto":
+        return "the CUDA kernels take 16-bit queries"
 
     options = config.rule.options(module, kwargs)
     if options is None or getattr(config.stock, "output_attentions", False):

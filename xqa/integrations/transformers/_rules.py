@@ -41,8 +41,8 @@ class LayerRule:
         if hasattr(layer, "indexer"):
             return Verdict(False, "it attends to a sparse choice of tokens")
         head_dim = getattr(layer, "head_dim", None)
-        if isinstance(head_dim, int) and (head_dim % 8 or head_dim > 512):
-            return Verdict(False, f"its head dim, {head_dim}, is not a multiple of 8 up to 512")
+        if isinstance(head_dim, int) and (head_dim > 512 or (head_dim % 8 and model.device.type != "cpu")):
+            return Verdict(False, f"xqa has no {model.device.type} kernel for its head dim, {head_dim}")
         return Verdict(True, "causal self-attention")
 
     def options(self, layer: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
