@@ -41,7 +41,9 @@ class Range(ctypes.Structure):
 @functools.cache
 def library_bytes():
     search_path = subprocess.check_output([RUN, "printenv", "LD_LIBRARY_PATH"], text=True)
-    return Path(search_path.strip().split(":")[0], "libcuda.so.1").read_bytes()
+    library = Path(search_path.strip().split(":")[0], "libcuda.so.1").read_bytes()
+    # Under its own soname, a copy would answer whoever else in this process asks for the driver.
+    return library.replace(b"libcuda.so.1\0", b"libptxsim.so\0")
 
 
 @functools.cache

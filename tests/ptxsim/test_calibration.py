@@ -3,40 +3,18 @@
 import numpy as np
 import pytest
 import torch
-import triton
 import triton_kernels
-from simulator import Handle, TensorMap, aligned, gpu, zeros
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from simulator import aligned, zeros
 
 MMA, WGMMA, TMA = "mma.sync", "wgmma.mma_async", "cp.async.bulk.tensor"
 
 
-def run(arch, kernel, arguments, constants, expect, warps=4, stages=3):
-    """`arguments` holds (Triton type, value) pairs. A descriptor's value is its array."""
-    types = [kind for kind, _ in arguments] + ["constexpr"] * len(constants)
-    hints = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*" or kind == "i64"}
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    compiled = triton.compile(source, target=GPUTarget("cuda", int(arch[3:]), 32), options=options)
+def run(arch, kernel, arguments, constants, expect, warps=4):
+    ptx, launch = triton_kernels.prepare(arch, kernel, arguments, constants, warps)
     for instruction in expect:
-        assert instruction in compiled.asm["ptx"]
-
-    device, values = gpu(arch), []
-    descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or [])
-    for kind, value in arguments:
-        if kind.startswith("tensordesc"):
-            layout = next(descriptors)
-            values.append(TensorMap(device, value, layout["block_size"], [0, 32, 64, 128][layout["swizzle"]]))
-            values += [*value.shape, *(np.int64(stride // value.itemsize) for stride in value.strides)]
-        else:
-            values.append(np.int64(value) if kind == "i64" else value)
-    function = device.load(compiled.asm["cubin"], compiled.metadata.name)
-    device.cuFuncSetAttribute(function, 8, compiled.metadata.shared)
+        assert instruction in ptx
     for seed in range(2):
-        device.launch(
-            function, *values, Handle(), Handle(), block=32 * warps, shared=compiled.metadata.shared, seed=seed
-        )
+        launch(seed=seed)
 
 
 def matrix(rows, columns, kind="fp16", transposed=False):

@@ -1,7 +1,37 @@
 """Matrix kernels for Triton to compile. Its layouts are known to be right on hardware, and owe nothing to ours."""
 
+import functools
+
+import numpy as np
 import triton
 import triton.language as tl
+from simulator import Handle, TensorMap, gpu
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+
+def prepare(arch, kernel, arguments, constants, warps=4):
+    """Returns the PTX and a launcher. `arguments` holds (Triton type, value) pairs; a descriptor's value is its array."""
+    types = [kind for kind, _ in arguments] + ["constexpr"] * len(constants)
+    hints = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*" or kind == "i64"}
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
+    options = {"num_warps": warps, "num_stages": 3, "enable_fp_fusion": True}
+    compiled = triton.compile(source, target=GPUTarget("cuda", int(arch[3:]), 32), options=options)
+
+    device, values = gpu(arch), []
+    descriptors = iter(getattr(compiled.metadata, "tensordesc_meta", None) or [])
+    for kind, value in arguments:
+        if kind.startswith("tensordesc"):
+            layout = next(descriptors)
+            values.append(TensorMap(device, value, layout["block_size"], [0, 32, 64, 128][layout["swizzle"]]))
+            values += [*value.shape, *(np.int64(stride // value.itemsize) for stride in value.strides)]
+        else:
+            values.append(np.int64(value) if kind == "i64" else value)
+    function = device.load(compiled.asm["cubin"], compiled.metadata.name)
+    device.cuFuncSetAttribute(function, 8, compiled.metadata.shared)
+    shape = {"block": 32 * warps, "shared": compiled.metadata.shared}
+    # Triton appends two scratch pointers.
+    return compiled.asm["ptx"], functools.partial(device.launch, function, *values, Handle(), Handle(), **shape)
 
 
 @triton.jit

@@ -149,10 +149,7 @@ void wait(Decoder& d, Space space) {
     for (Lanes left = lanes; left != 0;) {
       const u32 address = sharedAddressOf(warp, place, firstLane(left));
       const u64 wanted = warp.get(phase, firstLane(left));
-      Lanes group = 0;
-      for (const int lane : EachLane{left}) {
-        if (sharedAddressOf(warp, place, lane) == address && warp.get(phase, lane) == wanted) group |= only(lane);
-      }
+      const Lanes group = left & lanesLike(warp, place.base, firstLane(left)) & lanesLike(warp, phase, firstLane(left));
       left &= ~group;
       Mbarrier& mbarrier = mbarrierAt(warp, address, group);
       if (wanted % 2 == mbarrier.phase % 2) {

@@ -19,6 +19,19 @@ bool decodeCopy(Decoder& d);
 bool decodeMma(Decoder& d);
 bool decodeWgmma(Decoder& d);
 
+template <class T>
+Lanes lanesHolding(const T* values, T value) {
+  T lanes = 0;
+  for (T lane = 0; lane < kWarpSize; ++lane) lanes |= T{values[lane] == value} << lane;
+  return static_cast<Lanes>(lanes);
+}
+
+// The lanes in which `reg` is as it is in `lane`.
+inline Lanes lanesLike(const Warp& warp, Reg reg, int lane) {
+  if (reg.bits > 32) return lanesHolding(warp.row<u64>(reg), warp.row<u64>(reg)[lane]);
+  return lanesHolding(warp.row<u32>(reg), warp.row<u32>(reg)[lane]);
+}
+
 inline u64 addressOf(const Warp& warp, const Address& address, int lane) {
   const u64 sum = warp.get(address.base, lane) + address.offset;
   return address.space == Space::kShared ? static_cast<u32>(sum) : sum;

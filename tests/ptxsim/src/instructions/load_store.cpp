@@ -59,12 +59,7 @@ u64 loadElement(const u8* memory, Type type) {
 // Whether all of `lanes` name the same bytes. Equal local addresses do not.
 bool isBroadcast(const Warp& warp, const Address& address, Lanes lanes) {
   const int first = firstLane(lanes);
-  Lanes differing = 0;
-  const auto compare = [&](const auto* bases) {
-    for (u32 lane = 0; lane < kWarpSize; ++lane) differing |= Lanes{bases[lane] != bases[first]} << lane;
-  };
-  address.base.bits > 32 ? compare(warp.row<u64>(address.base)) : compare(warp.row<u32>(address.base));
-  return (differing & lanes) == 0 &&
+  return (lanes & ~lanesLike(warp, address.base, first)) == 0 &&
          spaceOfGeneric(toGeneric(address.space, addressOf(warp, address, first))) != Space::kLocal;
 }
 

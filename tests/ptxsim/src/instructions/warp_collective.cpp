@@ -6,32 +6,51 @@
 namespace ptxsim {
 namespace {
 
-// Takes the member mask, which must be the next operand, and calls action(warp, group, mask) for each group of lanes
-// whose members have all arrived or exited. The other lanes wait.
-template <class Action>
-void emitForMembers(Decoder& d, const Action& action) {
+// Takes the member mask, which must be the next operand, and calls attempt(warp, group, mask) for each group of lanes
+// that share one. It returns those that must wait and try again.
+template <class Attempt>
+void emitForGroups(Decoder& d, const Attempt& attempt) {
   d.need("sync");
-  d.emit([action, members = d.source(kB32)](Warp& warp, Lanes lanes) {
+  d.emit([attempt, members = d.source(kB32)](Warp& warp, Lanes lanes) {
      const u32* masks = warp.row<u32>(members);
      Lanes waiting = 0;
      for (Lanes left = lanes; left != 0;) {
-       const Lanes mask = masks[firstLane(left)];
-       Lanes group = 0;
-       for (u32 lane = 0; lane < kWarpSize; ++lane) group |= Lanes{masks[lane] == mask} << lane;
-       group &= left;
+       const Lanes mask = masks[firstLane(left)], group = lanesHolding(masks, mask) & left;
        left &= ~group;
        if ((group & ~mask) != 0) {
          fail(Result::kLaunchFailed, "partial collective: lanes 0x%08x are not in their member mask 0x%08x",
               group & ~mask, mask);
        }
-       if ((mask & warp.alive) != group) {
-         waiting |= group;
-       } else {
-         action(warp, group, mask);
-       }
+       waiting |= attempt(warp, group, mask);
      }
      return Step{Step::kStall, waiting};
    }).role = Instruction::kCollective;
+}
+
+// Calls `action` once every member that has not exited is at this instruction.
+template <class Action>
+void emitForMembers(Decoder& d, const Action& action) {
+  emitForGroups(d, [action](Warp& warp, Lanes group, Lanes mask) -> Lanes {
+    if ((mask & warp.alive) != group) return group;
+    action(warp, group, mask);
+    return 0;
+  });
+}
+
+// Of this family, only bar.warp.sync orders memory, and only its members may meet at different instructions.
+void synchroniseWarp(Decoder& d) {
+  emitForGroups(d, [](Warp& warp, Lanes group, Lanes mask) {
+    auto& meeting = warp.meeting;
+    const Lanes arriving = group & ~meeting.released, members = mask & warp.alive;
+    meeting.released &= ~group;
+    meeting.waiting |= arriving;
+    for (const int lane : EachLane{arriving}) meeting.masks[lane] = mask;
+    if (arriving == 0 || (lanesHolding(meeting.masks.data(), mask) & meeting.waiting) != members) return arriving;
+    warp.order.synchronise(members);
+    meeting.waiting &= ~members;
+    meeting.released |= members & ~arriving;
+    return Lanes{0};
+  });
 }
 
 void shuffle(Decoder& d) {
@@ -157,8 +176,7 @@ bool decodeWarpCollective(Decoder& d) {
   } else if (opcode == "activemask") {
     d.emit([to = d.target(d.type())](Warp& warp, Lanes lanes) { warp.fill(to, lanes, lanes); });
   } else if (opcode == "bar" && d.take("warp")) {
-    // Of these instructions, only this one orders memory.
-    emitForMembers(d, [](Warp& warp, Lanes group, Lanes) { warp.order.synchronise(group); });
+    synchroniseWarp(d);
   } else {
     return false;
   }

@@ -23,9 +23,8 @@ class SharedMatrix {
   SharedMatrix(Warp& warp, Reg descriptor, bool mn_major, bool is_bf16)
       : warp_(warp), mn_major_(mn_major), is_bf16_(is_bf16) {
     const u64 bits = warp.get(descriptor, 0);
-    for (int lane = 1; lane < kWarpSize; ++lane) {
-      if (warp.get(descriptor, lane) != bits) fail(Result::kLaunchFailed, "lanes disagree on a matrix descriptor");
-    }
+    if (lanesLike(warp, descriptor, 0) != kAllLanes)
+      fail(Result::kLaunchFailed, "lanes disagree on a matrix descriptor");
     noteWarpgroupStep(warp, bits);
     if ((bits >> 49 & 7) != 0) fail(Result::kNotSupported, "unsupported: a matrix descriptor with a base offset");
     start_ = (bits & 0x3FFF) << 4;

@@ -55,6 +55,12 @@ struct Warp {
     u32 votes, voters;
   } barrier = {};
 
+  // Lanes at a bar.warp.sync.
+  struct {
+    Lanes waiting, released;
+    PerLane<Lanes> masks;
+  } meeting = {};
+
   struct {
     Lanes lanes;   // Those whose last mbarrier wait came back false.
     u64 executed;  // The instruction count before it.

@@ -83,6 +83,7 @@ class Scheduler {
     warp.wgmma.reset(kernel_);
     warp.register_limit = roundUp(grid_.launch.registers_per_thread, 8);
     warp.barrier = {};
+    warp.meeting = {};
     warp.spin = {};
     warp.warpgroup = {};
     poison(warp.local.data(), warp.local.size());
