@@ -26,8 +26,8 @@ struct alignas(64) Map { char bytes[128]; };
 #define AWAIT(b, parity) PTX(TRY "@!p bra again; }", "r"(SHARED(bar + b)), "r"(+parity))
 #define TRY_ONCE(b, parity) PTX(TRY "}", "r"(SHARED(bar + b)), "r"(+parity))
 #define SET_UP(full, empty) if (t == 0) { INIT(0, full); INIT(1, empty); } __syncthreads()
-#define TMA(to, at) PTX("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2}]," \
-    " [%3];", "r"(SHARED(to)), "l"(&map), "r"(at), "r"(SHARED(bar)))
+#define TMA(to, at) PTX("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes" \
+    " [%0], [%1, {%2}], [%3];", "r"(SHARED(to)), "l"(&map), "r"(at), "r"(SHARED(bar)))
 #define BULK_STORE() PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 512; cp.async.bulk.commit_group;", \
     "l"(out), "r"(SHARED(s)))
 #define BULK_WAIT() PTX("cp.async.bulk.wait_group 0;")
@@ -268,7 +268,8 @@ CASES = {
     "release covers one thread only": Case(
         "race between blocks|global-memory race",
         """if (t == 1) out[1 + b] = b; __threadfence(); if (OK) __syncthreads();
-        if (t == 0 && atomicAdd(flag, 1) == 3) { __threadfence(); out[0] = out[1] + out[2] + out[3] + out[4]; }  // here""",
+        if (t == 0 && atomicAdd(flag, 1) == 3) { __threadfence();
+        out[0] = out[1] + out[2] + out[3] + out[4]; }  // here""",
         [6, 0, 1, 2, 3],
         grid=4,
     ),
@@ -297,7 +298,8 @@ CASES = {
     "matrix instruction with exited lanes": Case(
         "partial collective",
         """if (t >= (OK ? 96 : 100)) return; int value;
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(value) : "r"(t)); out[t] = value;  // here""",
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(value) : "r"(t));  // here
+        out[t] = value;""",
     ),
     "barrier that part of a warp skips": Case(
         "partial collective",
@@ -314,7 +316,9 @@ CASES = {
     ),
     "read before the grid dependency": Case(
         "before griddepcontrol.wait",
-        'if (OK) PTX("griddepcontrol.wait;");\nint value = in[t];  // here\nPTX("griddepcontrol.wait;"); out[t] = value;',
+        """if (OK) PTX("griddepcontrol.wait;");
+        int value = in[t];  // here
+        PTX("griddepcontrol.wait;"); out[t] = value;""",
         T,
         overlapping=True,
     ),

@@ -246,7 +246,8 @@ def test_run_passes_its_options_on_from_any_folder(tmp_path):
         cuda.cuDriverGetVersion(byref(number)); print(number.value)
         cuda.cuDeviceGetAttribute(byref(number), 76, 1); print(number.value)
         cuda.cuDevicePrimaryCtxRetain(byref(context), 1); cuda.cuCtxSetCurrent(context)
-        cuda.cuModuleLoadData(byref(module), b".version 8.0 .target sm_80 .entry good() { ret; } .entry bad() { trap; }")
+        ptx = b".version 8.0 .target sm_80 .entry good() { ret; } .entry bad() { trap; }"
+        cuda.cuModuleLoadData(byref(module), ptx)
         for name in b"good", b"bad":
             cuda.cuModuleGetFunction(byref(function), module, name)
             cuda.cuLaunchKernel(function, 3, 1, 1, 64, 1, 1, 0, None, None, None)

@@ -159,7 +159,8 @@ def test_seed_picks_the_order(body, shape):
 def test_copies_fill_with_zeros():
     body = """asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, policy; cp.async.wait_all; }"
-      :: "r"(unsigned(__cvta_generic_to_shared(s + 4 * t))), "l"(t % 5 ? in + 4 * t : nullptr), "r"(t % 5 * 4) : "memory");
+      :: "r"(unsigned(__cvta_generic_to_shared(s + 4 * t))), "l"(t % 5 ? in + 4 * t : nullptr),
+         "r"(t % 5 * 4) : "memory");
     out[t] = s[4 * t + 2];"""
     np.testing.assert_array_equal(run(body, shared=1024), np.where(T % 5 > 2, 4 * T + 2, 0))
 
@@ -200,7 +201,8 @@ def test_wgmma_without_swizzle_follows_the_manuals_canonical_layouts(mn_major):
       asm volatile("fence.proxy.async;" ::: "memory"); __syncthreads(); float4 d;
       const auto a = __cvta_generic_to_shared(s) >> 4 | {leading >> 4 << 16 | stride >> 4 << 32}ull;
       asm volatile("wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%0, %1, %2, %3}},"
-        "%4, %5, 0, -1, 1, {mn_major:d}, {mn_major:d}; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        "%4, %5, 0, -1, 1, {mn_major:d}, {mn_major:d};"
+        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
         : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w) : "l"(a), "l"(a + {8 * stride >> 4}));
       out[threadIdx.x] = d; }}"""
     out, device = zeros((4, 8, 4, 2, 2), np.float32), gpu("sm_90")
@@ -289,8 +291,8 @@ def test_report_counts_each_instruction_and_wait_once(report):
     if (t == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(bar)); __syncthreads();
     if (t == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(bar));
     __syncwarp();
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], PARITY; @!p bra again; }" :: "r"(bar));
-    """
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], PARITY; @!p bra again; }"
+      :: "r"(bar));"""
 
     def count(parity, extra="", seed=0):
         return report(body.replace("PARITY", parity) + extra, block=128, shared=8, seed=seed)["warp_instructions"]

@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 
 
 def prepare(arch, kernel, arguments, constants, warps=4):
-    """Returns the PTX and a launcher. `arguments` holds (Triton type, value) pairs; a descriptor's value is its array."""
+    """Returns the PTX and a launcher. `arguments` holds (Triton type, value) pairs, with arrays for descriptors."""
     types = [kind for kind, _ in arguments] + ["constexpr"] * len(constants)
     hints = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*" or kind == "i64"}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
