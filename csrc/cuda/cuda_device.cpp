@@ -23,12 +23,12 @@ class RelaxedCapture {
 };
 
 cu::Function loadKernel(const std::string& image, const Launch& launch) {
-  constexpr int kInvalidImage = 200, kNoBinaryForGpu = 209;
+  constexpr int kInvalidImage = 200, kNoBinaryForGpu = 209, kInvalidSource = 300;
   const RelaxedCapture relaxed;
 
   cu::Module module = nullptr;
   const int result = driver().loadModule.status(&module, image.data());
-  if (result == kInvalidImage || result == kNoBinaryForGpu) {
+  if (result == kInvalidImage || result == kNoBinaryForGpu || result == kInvalidSource) {
     throw UnsupportedError("the driver rejects the cubin (" + describeDriverError("cuModuleLoadData", result) +
                            "): install a newer NVIDIA driver");
   }

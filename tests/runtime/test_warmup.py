@@ -182,6 +182,10 @@ def test_clearing_the_cache_spares_other_files(cache):
     assert [path.name for path in cache.iterdir()] == ["mine.cubin"]
 
 
+def run_the_manual():
+    run_examples("docs/jit.md")
+
+
 def test_the_manuals_example_fills_the_cache(cache):
-    run_isolated(run_examples, "docs/jit.md")
+    run_isolated(run_the_manual)  # it configures logging
     assert len(list(cache.iterdir())) == 3
