@@ -108,3 +108,20 @@ def test_module_saves_only_its_learned_sinks():
     assert [name for name, _ in layer.named_parameters()] == ["sinks"]
     assert_means(layer(*arguments()).detach(), [1])
     assert layer.to("meta").alibi_slopes.is_meta
+
+
+def test_casting_a_module_keeps_its_tables_exact():
+    third = torch.full((8,), 1 / 3)
+    layer = xqa.DecodeAttention(sinks=third, alibi_slopes=third, rope=xqa.Rope(third[None], third[None])).bfloat16()
+    assert layer.sinks.dtype == torch.bfloat16
+    assert torch.equal(layer.alibi_slopes, third) and torch.equal(layer.rope_sin[0], third)
+
+
+def test_module_refuses_an_option_that_it_fixes():
+    with pytest.raises(TypeError, match="window is fixed"):
+        xqa.DecodeAttention()(*arguments(), window=2)
+
+
+def test_reprs():
+    assert repr(xqa.DecodeAttention(scale=0.0, window=3)) == "DecodeAttention(scale=0.0, window=3)"
+    assert repr(ramp_cache([5])).endswith("v=torch.float16[1, 16, 2, 64], layout='NHD')")

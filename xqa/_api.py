@@ -75,7 +75,7 @@ def append_kv(
     kv: KVLinearBuffer | KVBlockArray,
     k: Array,
     v: Array | None,
-    seq_lens: Array | None,
+    seq_lens: Array | None = None,
     *,
     cu_seqlens_q: Array | None = None,
     slots: Array | None = None,

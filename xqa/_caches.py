@@ -20,6 +20,10 @@ def require_array(name: str, value: Any) -> Array:
     return value
 
 
+def _summary(array: Array) -> str:
+    return f"{getattr(array, 'dtype', type(array).__name__)}{[*getattr(array, 'shape', ())]}"
+
+
 class KVCache:
     """What the two caches have in common."""
 
@@ -41,6 +45,9 @@ class KVCache:
     @property
     def v(self) -> Array:
         return self._v_in_pool.view() if torch.compiler.is_compiling() and self._v_in_pool else self._v
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"
 
     def _addressing(self) -> tuple[Array | None, Array | None, int | None]:
         """block_table, cache_indirection and cyclic_from."""
@@ -128,6 +135,9 @@ class Rope:
         self.cos = require_array("cos", cos)
         self.sin = require_array("sin", sin)
         self.interleaved = interleaved
+
+    def __repr__(self) -> str:
+        return f"Rope(cos={_summary(self.cos)}, sin={_summary(self.sin)}, interleaved={self.interleaved})"
 
 
 def fields_of(kv: KVCache, rope: Rope | None) -> tuple[Any, ...]:

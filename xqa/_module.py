@@ -1,5 +1,6 @@
 """One layer's decode attention as a torch module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope
 from xqa._call import require_known_impl
 from xqa._dlpack import to_torch
 
+_DEFAULTS = {"scale": None, "window": None, "sink_tokens": 0, "softcap": None, "batch_invariant": False, "impl": "auto"}
+_FIXED = (*_DEFAULTS, "sinks", "alibi_slopes", "rope")
+
 
 class DecodeAttention(torch.nn.Module):
     """Holds the options of `decode_attention` that are fixed for a layer; `forward` takes the rest.
 
-    Its tensors follow the module's device and dtype. `sinks` is learned, so it alone is in the state dict.
+    Its tensors follow the module's device. `sinks` is learned, so it alone follows the dtype and is saved.
     """
 
     def __init__(
@@ -52,7 +56,19 @@ class DecodeAttention(torch.nn.Module):
         else:
             self.register_buffer(name, to_torch(name, array), persistent=persistent)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DecodeAttention":
+        """`model.bfloat16()` would round the tables and slopes, and a long context magnifies that."""
+        before = {name: self._buffers.get(name) for name in ("alibi_slopes", "rope_cos", "rope_sin")}
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if old is not None and (new := getattr(self, name)).dtype != old.dtype:
+                setattr(self, name, old.to(new.device))
+        return self
+
     def forward(self, q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Any:
+        for name in options:
+            if name in _FIXED:
+                raise TypeError(f"{name} is fixed when a DecodeAttention is made, so a call cannot take it")
         cos = self.rope_cos
         return decode_attention(
             q,
@@ -71,5 +87,5 @@ class DecodeAttention(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        names = ("scale", "window", "sink_tokens", "softcap", "batch_invariant", "impl")
-        return ", ".join(f"{name}={value!r}" for name in names if (value := getattr(self, name)))
+        given = {name: getattr(self, name) for name, default in _DEFAULTS.items() if getattr(self, name) != default}
+        return ", ".join(f"{name}={value!r}" for name, value in given.items())

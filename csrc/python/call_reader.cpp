@@ -69,7 +69,11 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
   const auto dtype = facts[1].cast<std::string>();
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(),
                                   [&](const TypeEntry& entry) { return dtype == detail::nameOf(entry.dtype); });
-  if (type == kTypes.end()) refuse<ArgumentTypeError>(name, " has a dtype or layout that xqa does not take: ", dtype);
+  if (type == kTypes.end()) {
+    refuse<ArgumentTypeError>(name, " has a dtype or layout that xqa does not take: ", dtype,
+                              ". Values are float32, float16 or bfloat16, a cache may also be float8_e4m3fn or int8, "
+                              "indices are int32 or int64, and a mask is bool");
+  }
   const py::tuple shape = facts[2], strides = facts[3];
   if (shape.size() > TensorView::kMaxRank) refuse(name, " has too many dimensions: ", text(py::list(shape)));
 
