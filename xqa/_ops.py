@@ -134,7 +134,7 @@ def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     if call.out is None:
         return (_decode if call.k is None else _append_decode)(call, return_lse=return_lse)
     lse = empty_lse(call.q) if return_lse else None
-    fields = [*call]  # an older Dynamo cannot trace `_replace`
+    fields: list[Any] = [*call]  # an older Dynamo cannot trace `_replace`
     fields[-1] = lse
     (_decode_out if call.k is None else _append_decode_out)(Call(*fields))
     return call.out, lse
