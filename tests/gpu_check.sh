@@ -43,5 +43,11 @@ done
 unset XQA_KERNEL
 
 limited "auto and the PyTorch implementation" 90 "${pytest[@]}" "$root/tests" -m kernels --impl auto --impl torch
+limited "torch ops, DLPack, bad arguments" 90 "${pytest[@]}" "$root"/tests/test_{torch_ops,dlpack,bad_arguments}.py
 limited "demo" 30 python3 "$root/scripts/demo.py"
+
+ln -s "$root/benchmarks" benchmarks
+benchmark=(python3 -m benchmarks --device cuda --out "$results")
+limited "benchmarks" 150 "${benchmark[@]}" --rounds 5 --no-optional-peers
+limited "tuning sweep" 90 "${benchmark[@]}" --rounds 3 --sweep --workload llama-8b short
 summarise

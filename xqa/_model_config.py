@@ -11,10 +11,10 @@ from typing import Any
 Config = Mapping[str, Any]
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-_HEADS = ("decoder_attention_heads", "num_decoder_heads", "num_attention_heads", "n_head", "n_heads", "num_heads")
+_HEADS = ("decoder_attention_heads", "num_attention_heads", "attention_heads", "n_head", "n_heads", "num_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads")
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
-_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model")
+_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim")
 
 # What transformers assumes for a key that these models' files often leave out.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
