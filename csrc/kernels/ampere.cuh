@@ -10,17 +10,16 @@ namespace xqa::detail {
 
 XQA_INLINE void attendPiece(const AttentionParams& params, const Piece& piece) {
   constexpr int kLead = kStages * kTeams;  // how many tiles the copies run ahead
-  const int firstTile = piece.firstTile + teamIndex();
+  const int team = kept(teamIndex()), firstTile = piece.firstTile + team;
 
-  TileCopier copier(params.problem, piece);
-  if (firstTile < piece.endTile) copier.lookUp(firstTile);
+  TileCopier copier(params.problem, piece, firstTile);
   MmaAttention attention(params.problem, piece);
 
   // The first kStages turns only fill the ring.
   int slot = 0;
 #pragma unroll 1
   for (int tile = firstTile - kLead; tile < piece.endTile; tile += kTeams) {
-    const auto stage = Stage<1>::at(slot * kTeams + teamIndex());
+    const auto stage = Stage<1>::at(slot * kTeams + team);
     slot = slot == kStages - 1 ? 0 : slot + 1;
     if (tile >= firstTile) {
       waitForCopies<kStages - 1>();
@@ -28,9 +27,8 @@ XQA_INLINE void attendPiece(const AttentionParams& params, const Piece& piece) {
       attention.attend(stage, {piece.tiles.firstToken(tile)});
       syncTeam();
     }
-    if (tile + kLead < piece.endTile) copier.copy(stage);
+    if (tile + kLead < piece.endTile) copier.copy(tile + kLead, stage);
     commitCopies();
-    if (tile + kLead + kTeams < piece.endTile) copier.lookUp(tile + kLead + kTeams);
   }
 
   if constexpr (kTeams > 1) syncComputeWarps();  // scratch overlays every team's ring

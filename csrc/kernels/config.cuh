@@ -35,13 +35,13 @@ XQA_INLINE int teamIndex() { return warpIndex() % kTeams; }
 XQA_INLINE int rankInTeam() { return kTeamWarps == 1 ? 0 : warpIndex() / kTeams; }
 XQA_INLINE int firstRowOfWarp() { return rankInTeam() * kWarpRows; }
 
-XQA_INLINE void syncComputeWarps() { syncBarrier<kComputeThreads>(1); }
+XQA_INLINE void syncComputeWarps() { syncBarrier(1, kComputeThreads); }
 
 XQA_INLINE void syncTeam() {
   if constexpr (kTeamWarps == 1) {
     __syncwarp();
   } else {
-    syncBarrier<kTeamWarps * kWarpSize>(2 + teamIndex());
+    syncBarrier(2 + teamIndex(), kTeamWarps * kWarpSize);
   }
 }
 

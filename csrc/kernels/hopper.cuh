@@ -23,7 +23,7 @@ template <typename Panels>
 XQA_INLINE void copyTile(const Panels& panels, const TensorMap& map, int row, int head, int slot, Mbarrier& arrival) {
 #pragma unroll
   for (int panel = 0; panel < Panels::kCount; ++panel) {
-    copyBox(sharedAddress(panels.offset(0, panel, 0)), map, panel * Panels::kWidth / bytesOf(kCacheType), slot, head,
+    copyBox(sharedAddress(panels.panelOffset(panel)), map, panel * Panels::kWidth / bytesOf(kCacheType), slot, head,
             row, arrival, evictFirstPolicy());
   }
 }
@@ -44,8 +44,8 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pip
       int rows[kStageTiles], slots[kStageTiles];
 #pragma unroll
       for (int tile = 0; tile < kStageTiles; ++tile) {
-        rows[tile] = __shfl_sync(kAllLanes, ownRow, lane + tile);
-        slots[tile] = __shfl_sync(kAllLanes, location.slot, lane + tile);
+        rows[tile] = shuffle(ownRow, lane + tile);
+        slots[tile] = shuffle(location.slot, lane + tile);
       }
       pipeline.waitUntilDrained();
       if (electOne()) {
@@ -78,7 +78,7 @@ XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece, 
     if ((needed >> (byte / kWidth) & 1) != 0) continue;
 #pragma unroll
     for (int panel = 0; panel < HopperStage::Values::kCount; ++panel) {
-      sharedAt<uint4>(values.offset(0, panel, 0) + byte) = {};
+      sharedAt<uint4>(values.panelOffset(panel) + byte) = {};
     }
   }
   fenceAsyncProxy();
@@ -88,7 +88,7 @@ XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece, 
 
 XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, Pipeline& pipeline) {
   Attention attention(params.problem, piece);
-  const int ownTile = teamIndex() * Attention::kTiles;
+  const int ownTile = kept(teamIndex() * Attention::kTiles);
   bool lostTokens = false;
 
 #pragma unroll 1
@@ -115,7 +115,7 @@ XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, 
 
 XQA_INLINE void runKernel(const HopperParams& params) {
   // The shuffle shows the compiler that the role is the same throughout a warp.
-  const bool produces = __shfl_sync(kAllLanes, threadIdx.x, 0) >= kComputeThreads;
+  const bool produces = shuffle(threadIdx.x, 0) >= kComputeThreads;
   if (produces && electOne()) {
     prefetchTensorMap(params.keys);
     if (!kValuesInKeys) prefetchTensorMap(params.values);

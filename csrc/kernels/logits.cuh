@@ -61,7 +61,7 @@ class Logits {
 #pragma unroll
     for (int j = 0; j < Layout::kTokens; ++j) {
       const int token = firstToken + Layout::token(j);
-      const int at = kHasDraftMask ? __shfl_sync(kAllLanes, lanePosition, Layout::token(j)) : token;
+      const int at = kHasDraftMask ? shuffle(lanePosition, Layout::token(j)) : token;
 #pragma unroll
       for (int i = 0; i < Layout::kRows; ++i) {
         visit(products[i][tile * Layout::kTokens + j], i, token, positions_[i] - at);

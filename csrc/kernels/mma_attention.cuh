@@ -33,7 +33,9 @@ class MmaAttention {
   XQA_INLINE MmaAttention(const Problem& problem, const Piece& piece)
       : queries_(problem, piece.unit, roundUp<unsigned>(piece.unit.rows, kWarpRows)),
         logits_(problem, piece, queries_),
-        hasRows_(firstRowOfWarp() < piece.unit.rows) {}
+        hasRows_(kTeamWarps == 1 || firstRowOfWarp() < piece.unit.rows),
+        keyOrigin_(originIn<Stage<1>::Keys>(false)),
+        valueOrigin_(originIn<Stage<1>::Values>(!kWidens)) {}
 
   template <typename Stage>
   XQA_INLINE void attend(const Stage& stage, const int (&firstTokens)[kTiles]) {
@@ -46,26 +48,30 @@ class MmaAttention {
   }
 
  private:
-  // Calls `visit(step, operand)` for each 16 channels: tokens by channels, or transposed. In place of the low and
-  // high eight channels, an 8-bit cache gives the even and odd ones.
-  template <int kSteps, bool kTransposed, typename Panels, typename Visit>
-  XQA_INLINE static void forEachStep(const Panels& panels, Visit visit) {
-    // Orders the four matrices so that they land in the registers where the operand wants them.
-    constexpr bool kChannelsFirst = kTransposed && !kWidens;
+  // The row that this lane names to ldmatrix. The order of the four matrices puts each in the register where the
+  // operand wants it.
+  template <typename Panels>
+  XQA_INLINE static unsigned originIn(bool channelsFirst) {
     const int matrix = laneIndex() / 8;
-    const int token = laneIndex() % 8 + 8 * (kChannelsFirst ? matrix / 2 : matrix % 2);
-    const int chunk = 16 * (kChannelsFirst ? matrix % 2 : matrix / 2);
+    const int tokenHalf = channelsFirst ? matrix / 2 : matrix % 2, byteHalf = channelsFirst ? matrix % 2 : matrix / 2;
+    return Panels::origin(laneIndex() % 8 + 8 * tokenHalf, 16 * byteHalf);
+  }
+
+  // Calls `visit(step, operand)` for each 16 channels: tokens by channels, or transposed. An 8-bit cache's channels
+  // come in another order, which Queries and MmaLayout::channel follow.
+  template <int kSteps, bool kTransposed, typename Panels, typename Visit>
+  XQA_INLINE static void forEachStep(const Panels& panels, unsigned origin, Visit visit) {
 #pragma unroll
     for (int load = 0; load < (kWidens ? kSteps / 2 : kSteps); ++load) {
       const int panel = load * kStepBytes / Panels::kWidth, byte = load * kStepBytes % Panels::kWidth;
       unsigned words[4];
-      loadMatrices<kTransposed>(words, sharedAddress(panels.offset(token, panel, byte + chunk)));
+      loadMatrices<kTransposed>(words, panels.address(origin, 0, panel, byte));
       if constexpr (kWidens) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const Widened early = widen(words[2 * half]), late = widen(words[2 * half + 1]);
-          visit(2 * load + half,
-                {early.even, kTransposed ? early.odd : late.even, kTransposed ? late.even : early.odd, late.odd});
+          const Widened early = widen<kTransposed>(words[2 * half]), late = widen<kTransposed>(words[2 * half + 1]);
+          visit(2 * load + half, {early.first, kTransposed ? early.second : late.first,
+                                  kTransposed ? late.first : early.second, late.second});
         }
       } else {
         visit(load, words);
@@ -73,13 +79,15 @@ class MmaAttention {
     }
   }
 
+  // ldmatrix transposes 16-bit elements, so a transposed word holds two channels of one token, then of the next.
+  template <bool kTransposed>
   XQA_INLINE static Widened widen(unsigned bytes) {
-    return kCacheType == Element::kInt8 ? widenInt8(bytes) : widenFloat8E4M3(bytes);
+    return kCacheType == Element::kInt8 ? widenInt8<kTransposed>(bytes) : widenFloat8E4M3<kTransposed>(bytes);
   }
 
   template <typename Panels>
   XQA_INLINE void multiplyKeys(const Panels& keys, float (&scores)[MmaLayout::kRows][2]) const {
-    forEachStep<Queries::kSteps, false>(keys, [&](int step, const unsigned (&k)[4]) {
+    forEachStep<Queries::kSteps, false>(keys, keyOrigin_, [&](int step, const unsigned (&k)[4]) {
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
         mma<kMathType>(scores[i][0], scores[i + 1][0], scores[i][1], scores[i + 1][1], k, queries_.pairs[i / 2][step]);
@@ -98,7 +106,7 @@ class MmaAttention {
       }
     }
     auto& sums = softmax.values;
-    forEachStep<MmaLayout::kChannels / 2, true>(values, [&](int step, const unsigned (&v)[4]) {
+    forEachStep<MmaLayout::kChannels / 2, true>(values, valueOrigin_, [&](int step, const unsigned (&v)[4]) {
       const int j = 2 * step;
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
@@ -110,6 +118,7 @@ class MmaAttention {
   Queries queries_;
   Logits<MmaLayout> logits_;
   bool hasRows_;
+  unsigned keyOrigin_, valueOrigin_;
 };
 
 }  // namespace xqa::detail

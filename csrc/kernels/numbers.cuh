@@ -59,9 +59,10 @@ XQA_INLINE void storeFloat(Element type, char* address, float x) {
   }
 }
 
-// Four 8-bit values as two float16 pairs: bytes 0 and 2, and bytes 1 and 3. Both formats fit float16 exactly.
+// Four 8-bit values as two float16 pairs; both formats fit float16 exactly. The pairs are bytes (0, 1) and (2, 3),
+// or with `kAlternate` (0, 2) and (1, 3).
 struct Widened {
-  unsigned even, odd;
+  unsigned first, second;
 };
 
 // What a widened value must be multiplied by to give the stored one.
@@ -69,27 +70,31 @@ XQA_INLINE constexpr float widenedScale(Element type) {
   return type == Element::kFloat8E4M3 && __CUDA_ARCH__ < 890 ? 0x1p8f : 1;
 }
 
+template <bool kAlternate>
 XQA_INLINE Widened widenFloat8E4M3(unsigned bytes) {
-#if __CUDA_ARCH__ >= 890
-  const unsigned sorted = __byte_perm(bytes, 0, 0x3120);
   Widened pairs;
-  asm("{ .reg .b16 even, odd; mov.b32 {even, odd}, %2; cvt.rn.f16x2.e4m3x2 %0, even; cvt.rn.f16x2.e4m3x2 %1, odd; }"
-      : "=r"(pairs.even), "=r"(pairs.odd)
-      : "r"(sorted));
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.first), "=r"(pairs.second)
+      : "r"(kAlternate ? __byte_perm(bytes, 0, 0x3120) : bytes));
   return pairs;
 #else
-  // The fields move into float16's, subnormals included. The difference in exponent bias is left to widenedScale.
-  const auto highBytes = [](unsigned word) { return (word & 0x80008000u) | (word >> 1 & 0x3f803f80u); };
-  return {highBytes(bytes << 8), highBytes(bytes)};
+  // Sign-extended and shifted, the fields fall on float16's, subnormals included. The difference in exponent bias is
+  // left to widenedScale.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pairs.first) : "r"(bytes), "n"(kAlternate ? 0xa280 : 0x9180));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pairs.second) : "r"(bytes), "n"(kAlternate ? 0xb391 : 0xb3a2));
+  return {pairs.first << 7 & 0xbf80bf80u, pairs.second << 7 & 0xbf80bf80u};
 #endif
 }
 
+template <bool kAlternate>
 XQA_INLINE Widened widenInt8(unsigned bytes) {
   // The float16 0x64nn is 1024 + nn, and flipping the sign bit adds 128.
   const unsigned biased = bytes ^ 0x80808080u;
-  Widened pairs{__byte_perm(biased, 0x64, 0x4240), __byte_perm(biased, 0x64, 0x4341)};
-  asm("sub.f16x2 %0, %0, %1;" : "+r"(pairs.even) : "r"(0x64806480u));
-  asm("sub.f16x2 %0, %0, %1;" : "+r"(pairs.odd) : "r"(0x64806480u));
+  Widened pairs{__byte_perm(biased, 0x64, kAlternate ? 0x4240 : 0x4140),
+                __byte_perm(biased, 0x64, kAlternate ? 0x4341 : 0x4342)};
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(pairs.first) : "r"(0x64806480u));
+  asm("sub.f16x2 %0, %0, %1;" : "+r"(pairs.second) : "r"(0x64806480u));
   return pairs;
 }
 

@@ -21,9 +21,31 @@ XQA_INLINE unsigned sharedAddress(int offset) {
   return static_cast<unsigned>(__cvta_generic_to_shared(sharedMemory)) + offset;
 }
 
-template <int kThreads>
-XQA_INLINE void syncBarrier(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+// Hides where a value came from. The compiler would otherwise work it out again in every turn of the main loop.
+template <typename T>
+XQA_INLINE T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+XQA_INLINE int shuffle(int value, int lane) {
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(value) : "r"(value), "r"(lane));
+  return value;
+}
+
+XQA_INLINE float shuffleXor(float value, int lanes) {
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(value) : "f"(value), "r"(lanes));
+  return value;
+}
+
+XQA_INLINE bool anyLane(bool holds) { return __any_sync(kAllLanes, holds) != 0; }
+
+XQA_INLINE void syncBarrier(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Under programmatic dependent launch a kernel starts early, and may touch global memory only after this.

@@ -16,7 +16,7 @@ class Queries {
   float scales[kBlocks];  // pair x scale = query
 
   // Every computing warp must call this. The first `rows` are loaded; those past the unit's own are zeros.
-  XQA_INLINE Queries(const Problem& problem, const Unit& unit, int rows) : pairs{}, scales{} {
+  XQA_INLINE Queries(const Problem& problem, const Unit& unit, int rows) : scales{} {
 #pragma unroll 1
     for (int first = 0; first < kRowTile; first += kRoundRows) {
       if (first >= rows) break;
@@ -63,10 +63,10 @@ class Queries {
       for (int step = 0; step < kSteps; ++step) {
         unsigned (&pair)[2] = pairs[block][step];
         if constexpr (kWidens) {
-          // Widening leaves a lane with even and odd channels. Matching that here spares shuffling every key.
+          // A lane gets four adjacent channels of an 8-bit key. Matching that here spares shuffling every key.
           const uint2 four = sharedAt<uint2>(row + 32 * step + laneIndex() % 4 * 8);
-          pair[0] = __byte_perm(four.x, four.y, 0x5410);
-          pair[1] = __byte_perm(four.x, four.y, 0x7632);
+          pair[0] = four.x;
+          pair[1] = four.y;
         } else {
           pair[0] = sharedAt<unsigned>(row + 32 * step + laneIndex() % 4 * 4);
           pair[1] = sharedAt<unsigned>(row + 32 * step + laneIndex() % 4 * 4 + 16);

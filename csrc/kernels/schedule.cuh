@@ -141,6 +141,8 @@ class Run {
     piece.unit = Unit::at(params_.problem, request, unit, kRowTile);
     piece.reach = piece.unit.reach<kHasDraftMask>(params_.problem);
     piece.tiles = TileList::of(piece.reach);
+    piece.reach.commonBegin = kept(piece.reach.commonBegin);
+    piece.tiles.windowShift = kept(piece.tiles.windowShift);
     // The price was an estimate: the last piece takes whatever the unit really has.
     if (isLast || piece.endTile > piece.tiles.count) piece.endTile = piece.tiles.count;
     return true;

@@ -28,7 +28,7 @@ class OnlineSoftmax {
       for (int j = 1; j < kTokens; ++j) largest[i] = fmaxf(largest[i], logits[i][j]);
       overflows |= largest[i] - references_[i] > kLift + kSlack;
     }
-    if (__any_sync(kAllLanes, overflows)) moveReferences(largest);
+    if (anyLane(overflows)) moveReferences(largest);
 
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
@@ -72,7 +72,7 @@ class OnlineSoftmax {
   XQA_INLINE static float acrossRow(float x, Combine combine) {
 #pragma unroll
     for (int distance = Layout::kRowLaneStride; distance < Layout::kRowLaneStride * Layout::kRowLanes; distance *= 2) {
-      x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+      x = combine(x, shuffleXor(x, distance));
     }
     return x;
   }

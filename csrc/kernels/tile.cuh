@@ -16,10 +16,19 @@ struct Panels {
 
   int base;  // in shared memory
 
-  XQA_INLINE int offset(unsigned token, unsigned panel, unsigned byte) const {
-    const unsigned swizzle = token * kWidth / 128 % (kWidth / 16) * 16;
-    return base + panel * kPanelBytes + (token * kWidth + (byte ^ swizzle));
+  XQA_INLINE static unsigned swizzleOf(unsigned token) { return token * kWidth / 128 % (kWidth / 16) * 16; }
+
+  // A lane's own place in any stage's first panel, to be worked out once.
+  XQA_INLINE static unsigned origin(unsigned token, unsigned byte) {
+    return kept(sharedAddress(token * kWidth + (byte ^ swizzleOf(token))));
   }
+
+  // The address `token` tokens and `byte` bytes on from `origin`, with whose token and byte they must share no bit.
+  XQA_INLINE unsigned address(unsigned origin, unsigned token, unsigned panel, unsigned byte) const {
+    return ((origin + base) ^ (byte ^ swizzleOf(token))) + token * kWidth + panel * kPanelBytes;
+  }
+
+  XQA_INLINE int panelOffset(int panel) const { return base + panel * kPanelBytes; }
   XQA_INLINE Panels fromTile(int tile) const { return {base + tile * kTileTokens * kWidth}; }
 };
 

@@ -50,7 +50,7 @@ class WgmmaAttention {
     for (int step = 0; step < Queries::kSteps; ++step) {
       wgmma<kMathType, false>(scores[0], scores[1],
                               {pairs[0][step][0], pairs[1][step][0], pairs[0][step][1], pairs[1][step][1]},
-                              panelDescriptor(sharedAddress(keys.offset(0, step / 4, step % 4 * kStepBytes))));
+                              panelDescriptor(sharedAddress(keys.panelOffset(step / 4) + step % 4 * kStepBytes)));
     }
     wgmmaCommitAndWait();
     pinRegisters(scores);
@@ -63,8 +63,7 @@ class WgmmaAttention {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* pair = &weights[i % 2][4 * tile + i / 2 * 2];
-        operands[tile][i] = packPair(kMathType, pair[0], pair[1]);
-        asm volatile("" : "+r"(operands[tile][i]));  // made before the fence
+        operands[tile][i] = kept(packPair(kMathType, pair[0], pair[1]));  // made before the fence
       }
     }
     auto& sums = softmax.values;
@@ -75,7 +74,7 @@ class WgmmaAttention {
 #pragma unroll
       for (int panel = 0; panel < kValueDim / 64; ++panel) {
         wgmma<kMathType, true>(sums[0] + 16 * panel, sums[1] + 16 * panel, operands[tile],
-                               panelDescriptor(sharedAddress(values.offset(tile * kTileTokens, panel, 0))));
+                               panelDescriptor(sharedAddress(values.fromTile(tile).panelOffset(panel))));
       }
     }
     wgmmaCommitAndWait();
