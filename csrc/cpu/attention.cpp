@@ -47,18 +47,23 @@ Attention::Attention(const Problem& problem, const Kernels& kernels, int threads
     : problem_(problem),
       kernels_(kernels),
       schedule_(makeSchedule(problem, threads)),
+      threads_(threads),
       outStride_(roundUp(problem.valueDim, kChannelStep)),
-      finishedParts_(schedule_.partials),
+      finishedPartials_(schedule_.partials),
       partialFloats_(roundUp(schedule_.maxRows * (outStride_ + 2), kFloatsPerLine)) {
-  const size_t workers = std::min<size_t>(schedule_.threads, schedule_.jobs.size());
+  const size_t workers = std::min<size_t>(threads, schedule_.shareEnds.size());
   scratch_ = reusedArray<Scratch>(workers);
   const size_t lines = (schedule_.partials + 2 * workers) * partialFloats_ / kFloatsPerLine;
   partials_ = reinterpret_cast<float*>(reusedArray<Line>(lines));
 }
 
 void Attention::run() {
-  parallelFor(schedule_.threads, schedule_.jobs.size(),
-              [this](int worker, size_t index) { runJob(worker, schedule_.jobs[index]); });
+  const std::vector<size_t>& ends = schedule_.shareEnds;
+  parallelFor(threads_, ends.size(), [&](int worker, size_t share) {
+    for (size_t piece = share == 0 ? 0 : ends[share - 1]; piece < ends[share]; ++piece) {
+      runPiece(worker, schedule_.pieces[piece]);
+    }
+  });
   writePaddingTokens();
 }
 
@@ -68,29 +73,32 @@ Partial Attention::partial(size_t index) const {
   return {max, max + schedule_.maxRows, out};
 }
 
-void Attention::runJob(int worker, const Job& job) {
-  const CutTask& task = schedule_.tasks[job.task];
+void Attention::runPiece(int worker, const Piece& piece) {
+  const DivisibleTask& task = schedule_.tasks[piece.task];
   Scratch& scratch = scratch_[worker];
-  const auto attend = [&](int part, const Partial& result) {
-    kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + 1), scratch, result);
+  const int parts = piece.endPart - piece.firstPart;
+  const int results = problem_.batchInvariant ? parts : 1, partsEach = parts / results;
+  const auto attend = [&](int result, const Partial& into) {
+    const int part = piece.firstPart + result * partsEach;
+    kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + partsEach), scratch, into);
   };
   loadQueries(task, scratch);
 
-  if (task.firstPartial < 0) {
+  if (piece.partial < 0) {
     const Partial total = partial(schedule_.partials + 2 * worker), next = partial(schedule_.partials + 2 * worker + 1);
     attend(0, total);
-    for (int part = 1; part < task.parts; ++part) {
-      attend(part, next);
+    for (int result = 1; result < results; ++result) {
+      attend(result, next);
       merge(task, next, total);
     }
     writeResults(task, total);
     return;
   }
 
-  attend(job.part, partial(task.firstPartial + job.part));
-  if (++finishedParts_[task.firstPartial] < task.parts) return;
+  for (int result = 0; result < results; ++result) attend(result, partial(piece.partial + result));
+  if ((finishedPartials_[task.firstPartial] += results) < task.partials) return;  // the last to finish merges
   const Partial total = partial(task.firstPartial);
-  for (int part = 1; part < task.parts; ++part) merge(task, partial(task.firstPartial + part), total);
+  for (int index = 1; index < task.partials; ++index) merge(task, partial(task.firstPartial + index), total);
   writeResults(task, total);
 }
 

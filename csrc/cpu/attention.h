@@ -17,7 +17,7 @@ class Attention {
   void run();
 
  private:
-  void runJob(int worker, const Job& job);
+  void runPiece(int worker, const Piece& piece);
   void loadQueries(const Task& task, Scratch& scratch) const;
   void merge(const Task& task, const Partial& part, const Partial& total) const;
   void writeResults(const Task& task, const Partial& total) const;
@@ -27,8 +27,9 @@ class Attention {
   const Problem& problem_;
   const Kernels& kernels_;
   const Schedule schedule_;
+  const int threads_;
   const int outStride_;
-  std::vector<std::atomic<int>> finishedParts_;  // at each cut task's firstPartial
+  std::vector<std::atomic<int>> finishedPartials_;  // at each cut task's firstPartial
   size_t partialFloats_;
   Scratch* scratch_;  // one for each worker
   float* partials_;   // the schedule's, then two for each worker

@@ -92,7 +92,7 @@ struct Format<Element::kFloat8E4M3> {
   using Bits = uint8_t;
   using Magnitude = NarrowFloat<3, 7>;
   static XQA_INLINE float widen(Bits bits) {
-    const uint32_t magnitude = bits & 0x7fU, special = magnitude == 0x7f ? kNaNBits : 0;
+    const uint32_t magnitude = bits & 0x7fU, special = (0x7e - magnitude) & kNaNBits;  // borrows only for NaN
     return bitCast<float>(Magnitude::widen(magnitude) | special | ((uint32_t{bits} << 24) & kSignBit));
   }
   static XQA_INLINE Bits narrow(float value) {

@@ -11,12 +11,14 @@
 namespace xqa::detail::cpu {
 
 constexpr int kCacheLine = 64;
-constexpr int kTileTokens = 64;  // the tokens between two updates of the softmax
+constexpr int kTileTokens = 64;  // the most tokens between two updates of the softmax
+constexpr int kBlockTokens = 8;  // the products take tokens in multiples of this
 constexpr int kQuad = 4;         // rows that share a vector
 constexpr int kMaxRowsPerHead = 64;
-constexpr int kMaxRows = 128;     // of all of a task's heads
-constexpr int kChannelStep = 32;  // rows in scratch memory are padded to a multiple of this
-constexpr int kChunkBytes = 256;  // the unit of prefetching
+constexpr int kMaxRows = 128;        // of all of a task's heads
+constexpr int kChannelStep = 32;     // rows in scratch memory are padded to a multiple of this
+constexpr int kStagedChannels = 64;  // of values widened at once: few enough for a tile of them to stay in L1
+constexpr int kChunkBytes = 256;     // the unit of prefetching
 constexpr int kMaxChunks = 4096;
 
 // Some query rows of one request, and the neighbouring KV heads that they attend to.
@@ -27,6 +29,8 @@ struct Task {
   int firstHead, heads;
   Int64 firstRow;
   int rows;
+  int tileTokens;
+  int headsPerFetch;  // all of them where a token's heads lie side by side, or else one
 
   XQA_INLINE int paddedRows() const { return roundUp(rows, kQuad); }
   XQA_INLINE int sinkTokens() const { return reach.sinkEnd - reach.sinkBegin; }
@@ -51,7 +55,7 @@ struct alignas(kCacheLine) Scratch {
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
-  float staged[8 * kMaxHeadDim];
+  float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kStagedChannels)];
   uintptr_t chunks[kMaxChunks];
 };
 

@@ -1,89 +1,135 @@
 #include "cpu/schedule.h"
 
-#include <algorithm>
 #include <cmath>
 
 namespace xqa::detail::cpu {
 namespace {
 
-// Costs are in channels of KV read for one quad of rows: about 30 to a nanosecond.
-constexpr double kCostWorthThreads = 200e3;
-constexpr double kLeastJobCost = 300e3;
+// Costs are rough nanoseconds on one core.
+constexpr double kLeastShare = 6e3;    // worth waking a thread for
+constexpr double kLeastRepeat = 60e3;  // worth a thread's coming back for
+constexpr int kMostRounds = 5;
 constexpr int kOverheadTokens = 32;  // what starting and finishing a task costs
-constexpr int kJobsPerThread = 16;
 
 constexpr int kInvariantPartTokens = 1024;
-constexpr int kMaxInvariantParts = 32;
+constexpr int kMostInvariantParts = 32;
 
-constexpr int kBandBytes = 2048;  // of one token's keys: two tiles of such a band fit the L2 cache
-constexpr Int64 kNearbyBytes = 8192;
+constexpr int kBandBytes = 8192;       // of one token's keys
+constexpr int kFetchBytes = 32 << 10;  // of keys, for each quad of rows
+constexpr int kFewestTileTokens = 16;
 
-// Where one head's data is a short piece with the next head's behind it, a task takes a band of heads. Memory is
-// much faster in long runs.
-int headsPerTask(const Problem& problem, int paddedRows) {
-  const Cache& cache = problem.cache;
-  if (greater(std::abs(cache.k.headStride), std::abs(cache.v.headStride)) > kNearbyBytes) return 1;
-  const int most = clamped(kBandBytes / (problem.dim * bytesOf(cache.type)), 1, kMaxRows / paddedRows);
-  return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, most));
+int vectorBytes(const Problem& problem) { return greater(problem.dim, problem.valueDim) * bytesOf(problem.cache.type); }
+Int64 headStride(const Problem& problem) { return greater(problem.cache.k.headStride, problem.cache.v.headStride); }
+bool headsSideBySide(const Problem& problem) { return headStride(problem) <= 2 * vectorBytes(problem); }
+
+// Where one head's data is a short piece with the next head's behind it, a task takes a band of heads. It then
+// reads whole pages of memory, and whole lines of the page table.
+int headsPerTask(const Problem& problem, int paddedRows, int threads) {
+  if (headStride(problem) > kBandBytes) return 1;
+  Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, kMaxRows / paddedRows);
+  // Sharing out heads is cheaper than merging. Side by side, though, the band sets the tile and with it the rounding.
+  if (!headsSideBySide(problem)) most = lesser(most, ceilDiv<Int64>(Int64{problem.batch} * problem.kvHeads, threads));
+  return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, static_cast<int>(most)));
 }
 
-void addTasks(const Problem& problem, const Request& request, std::vector<CutTask>& tasks) {
+DivisibleTask divisible(const Problem& problem, Task task) {
+  task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
+  const int fitting = kFetchBytes * (task.paddedRows() / kQuad) / (task.headsPerFetch * vectorBytes(problem));
+  task.tileTokens = kTileTokens;
+  while (task.tileTokens > greater(fitting, kFewestTileTokens)) task.tileTokens /= 2;
+
+  const int parts = problem.batchInvariant ? lesser(task.tokens() / kInvariantPartTokens, kMostInvariantParts)
+                                           : ceilDiv(task.tokens(), kTileTokens);
+  return {task, greater(parts, 1), 0, 0};
+}
+
+void addTasks(const Problem& problem, const Request& request, int threads, std::vector<DivisibleTask>& tasks) {
   const Int64 allRows = Int64{request.qLen} * problem.group;
   for (Int64 firstRow = 0; firstRow < allRows; firstRow += kMaxRowsPerHead) {
     const int rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, allRows - firstRow));
     const Reach reach = reachOf(problem, request, static_cast<int>(firstRow / problem.group),
                                 static_cast<int>((firstRow + rows - 1) / problem.group));
-    const int band = headsPerTask(problem, roundUp(rows, kQuad));
+    const int band = headsPerTask(problem, roundUp(rows, kQuad), threads);
     for (int head = 0; head < problem.kvHeads; head += band) {
-      tasks.push_back({{request, reach, head, lesser(band, problem.kvHeads - head), firstRow, rows}, 1, -1});
+      const int heads = lesser(band, problem.kvHeads - head);
+      tasks.push_back(divisible(problem, {request, reach, head, heads, firstRow, rows, 0, 0}));
     }
   }
 }
 
+// Reading a channel costs about as much as multiplying it with two quads of rows.
 double costOf(const Problem& problem, const Task& task) {
-  const int channels = task.heads * (problem.dim + problem.valueDim) * ceilDiv(task.rows, kQuad);
-  return static_cast<double>(task.tokens() + kOverheadTokens) * channels;
+  const int work = task.heads * (problem.dim + problem.valueDim) * (task.paddedRows() / kQuad + 2);
+  return static_cast<double>(task.tokens() + kOverheadTokens) * work / 32;
 }
 
-int partsOf(const Problem& problem, const Task& task, double jobsWorth) {
-  if (problem.batchInvariant) return clamped(task.tokens() / kInvariantPartTokens, 1, kMaxInvariantParts);
-  return clamped(static_cast<int>(std::ceil(jobsWorth)), 1, greater(1, task.tokens() / kTileTokens));
+// Where on the line each share but the last ends. A round gives every thread an equal share of half of what is left.
+std::vector<double> cutsOf(double total, int threads) {
+  std::vector<double> cuts;
+  const int sharers = static_cast<int>(lesser<double>(threads, total / kLeastShare));
+  if (sharers < 2) return cuts;
+  double done = 0;
+  for (int round = 1;; ++round) {
+    const double left = (total - done) / sharers;
+    const bool last = round == kMostRounds || left < 2 * kLeastRepeat;
+    for (int share = last ? 1 : 0; share < sharers; ++share) cuts.push_back(done += last ? left : left / 2);
+    if (last) return cuts;
+  }
+}
+
+void addPiece(const Problem& problem, Piece piece, Schedule& schedule) {
+  const int parts = piece.endPart - piece.firstPart;
+  DivisibleTask& task = schedule.tasks[piece.task];
+  if (parts == 0) return;
+  if (parts < task.parts) {
+    if (piece.firstPart == 0) task.firstPartial = schedule.partials;
+    piece.partial = schedule.partials;
+    schedule.partials += problem.batchInvariant ? parts : 1;
+    task.partials = schedule.partials - task.firstPartial;
+  }
+  schedule.pieces.push_back(piece);
+}
+
+void endShare(Schedule& schedule) {
+  const size_t begin = schedule.shareEnds.empty() ? 0 : schedule.shareEnds.back();
+  if (schedule.pieces.size() > begin) schedule.shareEnds.push_back(schedule.pieces.size());
 }
 
 }  // namespace
 
-int CutTask::partBegin(int part) const {
+int DivisibleTask::partBegin(int part) const {
   const Int64 tiles = ceilDiv(tokens(), kTileTokens);
   return static_cast<int>(lesser<Int64>(tiles * part / parts * kTileTokens, tokens()));
 }
 
 Schedule makeSchedule(const Problem& problem, int threads) {
   Schedule schedule;
-  for (int index = 0; index < problem.batch; ++index) addTasks(problem, loadRequest(problem, index), schedule.tasks);
-
+  for (int index = 0; index < problem.batch; ++index) {
+    addTasks(problem, loadRequest(problem, index), threads, schedule.tasks);
+  }
   double total = 0;
-  for (const Task& task : schedule.tasks) total += costOf(problem, task);
-  schedule.threads = total < kCostWorthThreads ? 1 : threads;
-  const double jobCost =
-      schedule.threads == 1 ? total : greater(total / threads / kJobsPerThread, lesser(kLeastJobCost, total / 2));
-
-  schedule.jobs.reserve(schedule.tasks.size());
-  for (int index = 0; index < static_cast<int>(schedule.tasks.size()); ++index) {
-    CutTask& task = schedule.tasks[index];
-    const double cost = costOf(problem, task);
+  for (const Task& task : schedule.tasks) {
+    total += costOf(problem, task);
     schedule.maxRows = greater(schedule.maxRows, task.heads * task.paddedRows());
-    task.parts = partsOf(problem, task, cost / jobCost);
-    if (task.parts == 1 || cost <= jobCost) {
-      schedule.jobs.push_back({index, 0, cost});
-      continue;
+  }
+
+  const std::vector<double> cuts = cutsOf(total, threads);
+  auto cut = cuts.begin();
+  double start = 0;
+  for (int index = 0; index < static_cast<int>(schedule.tasks.size()); ++index) {
+    const int parts = schedule.tasks[index].parts;
+    const double cost = costOf(problem, schedule.tasks[index]);
+    int firstPart = 0;
+    for (; cut != cuts.end() && *cut < start + cost; ++cut) {
+      const int endPart = static_cast<int>(std::lround((*cut - start) / cost * parts));
+      addPiece(problem, {index, firstPart, endPart, -1}, schedule);
+      endShare(schedule);
+      firstPart = endPart;
     }
-    task.firstPartial = schedule.partials;
-    schedule.partials += task.parts;
-    for (int part = 0; part < task.parts; ++part) schedule.jobs.push_back({index, part, cost / task.parts});
+    addPiece(problem, {index, firstPart, parts, -1}, schedule);
+    start += cost;
   }
-  if (schedule.threads > 1) {
-    std::stable_sort(schedule.jobs.begin(), schedule.jobs.end(), [](Job a, Job b) { return a.cost > b.cost; });
-  }
+  endShare(schedule);
   return schedule;
 }
 

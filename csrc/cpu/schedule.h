@@ -1,32 +1,36 @@
-// Cuts a call into jobs of similar cost. The cuts depend only on the arguments, never on which thread runs what.
+// Lays a call's tasks on one line and cuts it into shares for the threads.
+// The cuts depend only on the arguments, never on which thread takes what, so results repeat exactly.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "cpu/kernel.h"
 
 namespace xqa::detail::cpu {
 
-// A task whose tokens are cut into equal parts. Their results are always merged in order.
-struct CutTask : Task {
+// A task with the places where it may be cut. Between two of them lies a part.
+struct DivisibleTask : Task {
   int parts;
-  int firstPartial;  // where its parts' results wait for each other; -1 if one job does them all
+  // Where the results of a task that was cut wait for each other, to be merged in order.
+  int firstPartial, partials;
 
   int partBegin(int part) const;
 };
 
-struct Job {
+// Neighbouring parts of one task. In a batch-invariant call each gives a result of its own, and otherwise all one.
+struct Piece {
   int task;
-  int part;  // unused if the job does the whole task
-  double cost;
+  int firstPart, endPart;
+  int partial;  // where its results go; -1 if it is the whole task
 };
 
 struct Schedule {
-  std::vector<CutTask> tasks;
-  std::vector<Job> jobs;  // dearest first
-  int threads = 1;        // 1 if the call is too small to share
-  int partials = 0;       // bounded by the number of threads, whatever the lengths
-  int maxRows = 0;        // of any task, over its heads and with padding
+  std::vector<DivisibleTask> tasks;
+  std::vector<Piece> pieces;
+  std::vector<size_t> shareEnds;  // in `pieces`. Shares shrink, so that threads of unequal speed finish together.
+  int partials = 0;               // bounded by the number of threads, whatever the lengths
+  int maxRows = 0;                // of any task, over its heads and with padding
 };
 
 Schedule makeSchedule(const Problem& problem, int threads);

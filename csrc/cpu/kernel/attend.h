@@ -8,12 +8,12 @@ namespace xqa::detail::cpu {
 
 template <typename Math>
 void attend(const Problem& problem, const Task& task, int begin, int end, Scratch& scratch, const Partial& partial) {
-  const Cache& cache = problem.cache;
   const int headFloats = task.paddedRows() * roundUp(problem.valueDim, kChannelStep);
   __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
 
   Products<Math> products(problem, task, scratch);
   Softmax<Math> softmax(problem, task, scratch);
+  const int steps = task.headsPerFetch * (products.prefetchSteps(task.tileTokens) + softmax.prefetchSteps());
   Tile tiles[2];
   tiles[0].locateTokens(problem, task, begin, end);
 
@@ -21,18 +21,18 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
     const Tile& tile = tiles[current];
     Tile& next = tiles[current ^ 1];
     next.locateTokens(problem, task, tile.first + tile.count, end);
-    ChunkList chunks(scratch);
-    chunks.add(next, cache.k, task.firstHead, task.heads, problem.dim * bytesOf(cache.type));
-    if (!cache.valuesInKeys)
-      chunks.add(next, cache.v, task.firstHead, task.heads, problem.valueDim * bytesOf(cache.type));
-    Prefetcher prefetcher = chunks.spreadOver(task.heads * (products.prefetchSteps() + softmax.prefetchSteps()));
     softmax.startTile(tile);
 
-    for (int head = 0; head < task.heads; ++head) {
-      typename Math::Floats decay[kMaxRowsPerHead / kQuad];
-      products.score(tile, head, prefetcher);
-      softmax.update(tile, head, decay, prefetcher);
-      products.accumulate(tile, head, decay, partial.out + head * headFloats, prefetcher);
+    for (int first = 0; first < task.heads; first += task.headsPerFetch) {
+      const int after = first + task.headsPerFetch;
+      const bool last = after == task.heads;
+      Prefetcher prefetcher = ChunkList(problem, task, last ? next : tile, last ? 0 : after, scratch).spreadOver(steps);
+      for (int head = first; head < after; ++head) {
+        typename Math::Floats decay[kMaxRowsPerHead / kQuad];
+        products.score(tile, head, prefetcher);
+        softmax.update(tile, head, decay, prefetcher);
+        products.accumulate(tile, head, decay, partial.out + head * headFloats, prefetcher);
+      }
     }
   }
 

@@ -19,11 +19,12 @@ struct Portable {
 };
 
 struct PortableMath : Float32Math<Portable> {
-  static constexpr int kWidenStep = 8;
+  static constexpr int kWidenStep = 16;
 
   // A loop, for the compiler to vectorise.
   template <Element kType>
   static XQA_INLINE void widenOperands(const char* __restrict from, char* __restrict to) {
+#pragma GCC unroll 1
     for (int i = 0; i < kWidenStep; ++i) store(to + i * kWord, loadElement<kType>(from + i * bytesOf(kType)));
   }
 };

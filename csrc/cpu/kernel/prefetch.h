@@ -11,7 +11,7 @@ namespace xqa::detail::cpu {
 // Loops work on a copy, which stays in registers.
 class Prefetcher {
  public:
-  // Spreads the chunks over exactly `steps` calls of `step`, at most one to a call.
+  // Spreads the chunks over `steps` calls of `step`, at most one to a call. More calls would overrun the list.
   XQA_INLINE Prefetcher(const uintptr_t* chunks, int count, int steps)
       : next_(chunks), rate_(count >= steps ? UINT32_MAX : (uint64_t{1} << 32) * count / steps), credit_(UINT32_MAX) {}
 
@@ -26,31 +26,16 @@ class Prefetcher {
   uint32_t rate_, credit_;
 };
 
-// The chunks of memory that hold a tile, in the order of their addresses.
+// The chunks of memory that hold some heads of a tile.
 class ChunkList {
  public:
-  XQA_INLINE explicit ChunkList(Scratch& scratch) : chunks_(scratch.chunks) {}
-
-  XQA_INLINE void add(const Tile& tile, const CacheTensor& tensor, int firstHead, int heads, int vectorBytes) {
-    const bool headsInner = heads > 1 && tensor.headStride < tensor.slotStride;
-    for (int index = 0; index < tile.runCount; ++index) {
-      const Run run = tile.runs[index];
-      if (run.row < 0) continue;
-      const Axis headAxis{heads, tensor.headStride}, slotAxis{run.count, tensor.slotStride};
-      const Axis inner = headsInner ? headAxis : slotAxis, outer = headsInner ? slotAxis : headAxis;
-      const auto first = reinterpret_cast<uintptr_t>(tensor.address(run.row, firstHead, run.slot));
-      if (inner.stride == vectorBytes && outer.stride == inner.count * vectorBytes) {
-        addRange(first, outer.count * outer.stride);
-        continue;
-      }
-      for (int i = 0; i < outer.count; ++i) {
-        if (inner.stride == vectorBytes) {
-          addRange(first + i * outer.stride, inner.count * vectorBytes);
-        } else {
-          for (int j = 0; j < inner.count; ++j) addRange(first + i * outer.stride + j * inner.stride, vectorBytes);
-        }
-      }
-    }
+  // For task.headsPerFetch of the task's heads, from its number `head` on.
+  XQA_INLINE ChunkList(const Problem& problem, const Task& task, const Tile& tile, int head, Scratch& scratch)
+      : chunks_(scratch.chunks) {
+    const Cache& cache = problem.cache;
+    add(tile, cache.k, task.firstHead + head, task.headsPerFetch, problem.dim * bytesOf(cache.type));
+    if (cache.valuesInKeys) return;
+    add(tile, cache.v, task.firstHead + head, task.headsPerFetch, problem.valueDim * bytesOf(cache.type));
   }
 
   XQA_INLINE Prefetcher spreadOver(int steps) const { return {chunks_, count_, steps}; }
@@ -58,10 +43,19 @@ class ChunkList {
  private:
   static constexpr int kPageBytes = 4096;
 
-  struct Axis {
-    int count;
-    Int64 stride;
-  };
+  XQA_INLINE void add(const Tile& tile, const CacheTensor& tensor, int firstHead, int heads, int vectorBytes) {
+    const Int64 tokenBytes = (heads - 1) * tensor.headStride + vectorBytes;
+    for (int index = 0; index < tile.runCount; ++index) {
+      const Run run = tile.runs[index];
+      if (run.row < 0) continue;
+      const auto first = reinterpret_cast<uintptr_t>(tensor.address(run.row, firstHead, run.slot));
+      if (tensor.slotStride <= tokenBytes + kCacheLine) {
+        addRange(first, (run.count - 1) * tensor.slotStride + tokenBytes);
+      } else {
+        for (int token = 0; token < run.count; ++token) addRange(first + token * tensor.slotStride, tokenBytes);
+      }
+    }
+  }
 
   XQA_INLINE void addRange(uintptr_t begin, Int64 bytes) {
     const uintptr_t first = begin / kCacheLine * kCacheLine;

@@ -18,6 +18,7 @@ class Products {
   static constexpr int kSpanBytes = kSpan * kWord;
   static constexpr int kQuadScores = kQuad * kTileTokens;
   static constexpr int kTokensPerStagingStep = 4;
+  static_assert(kStagedChannels % kSlab == 0 && kStagedChannels % Math::kWidenStep == 0);
 
  public:
   XQA_INLINE Products(const Problem& problem, const Task& task, Scratch& scratch)
@@ -35,12 +36,11 @@ class Products {
   }
 
   // How often one head's products step the prefetcher in a whole tile.
-  XQA_INLINE int prefetchSteps() const {
-    const int scoreBlocks = quads_ / 2 * kTileTokens / (kSums / 2) + quads_ % 2 * kTileTokens / kBlockTokens;
-    const int slabs = ceilDiv(valueDim_, kSlab);
-    const int staged = stageKeys_ * (dim_ / Math::kWidenStep) + stageValues_ * (valueDim_ / Math::kWidenStep);
-    return scoreBlocks * steps_ + slabs * quads_ * kTileTokens / kPerWord +
-           staged * kTileTokens / kTokensPerStagingStep;
+  XQA_INLINE int prefetchSteps(int tokens) const {
+    const int scoreBlocks = quads_ / 2 * tokens / (kSums / 2) + quads_ % 2 * tokens / kBlockTokens;
+    const int valuePasses = ceilDiv(valueDim_, kSlab) * quads_;
+    const int stagingPasses = stageKeys_ * (dim_ / Math::kWidenStep) + stageValues_ * (valueDim_ / Math::kWidenStep);
+    return scoreBlocks * steps_ + valuePasses * tokens / kPerWord + stagingPasses * tokens / kTokensPerStagingStep;
   }
 
   // scores = queries x keys
@@ -73,9 +73,12 @@ class Products {
     const int outStride = roundUp(valueDim_, kChannelStep);
 
     for (int channel = 0; channel < valueDim_; channel += kSlab) {
-      const int channels = lesser(kSlab, valueDim_ - channel);
-      if (stageValues_) stage(values, tile.paddedCount, channel, channels, staged, prefetcher);
-      const Slab slab{stageValues_ ? staged : values, stageValues_ ? 0 : channel * kOperandBytes, tile.paddedCount};
+      const int channels = lesser(kSlab, valueDim_ - channel), intoStaged = channel % kStagedChannels;
+      if (stageValues_ && intoStaged == 0) {
+        stage(values, tile.paddedCount, channel, lesser(kStagedChannels, valueDim_ - channel), staged, prefetcher);
+      }
+      const Slab slab{stageValues_ ? staged : values, (stageValues_ ? intoStaged : channel) * kOperandBytes,
+                      tile.paddedCount};
       for (int quad = 0; quad < quads_; ++quad) {
         float* quadOut = out + quad * kQuad * outStride + channel;
         if (channels > 2 * kLanes) {
@@ -136,10 +139,10 @@ class Products {
       }
       shared = prefetcher;
       for (; channel < padded; channel += kStep) {
+        const Int64 offset = (firstChannel + channel) * kBytes, bytes = (channels - channel) * kBytes;
         char rest[kStep * kBytes] = {};
         for (int token = 0; token < count; ++token) {
-          if (channel < channels)
-            __builtin_memcpy(rest, tokens[token] + (firstChannel + channel) * kBytes, (channels - channel) * kBytes);
+          if (bytes > 0) __builtin_memcpy(rest, tokens[token] + offset, bytes);
           Math::template widenOperands<kType>(rest, copies + token * stride + channel * kOperandBytes);
         }
       }

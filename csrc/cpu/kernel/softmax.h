@@ -24,7 +24,7 @@ class Softmax {
     describeRows();
   }
 
-  XQA_INLINE int prefetchSteps() const { return quads_ * kTileTokens / kSpan; }
+  XQA_INLINE int prefetchSteps() const { return quads_ * task_.tileTokens / kSpan; }
 
   // Works out what all heads share.
   void startTile(const Tile& tile) {

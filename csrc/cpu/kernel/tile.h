@@ -5,8 +5,6 @@
 
 namespace xqa::detail::cpu {
 
-constexpr int kBlockTokens = 8;  // the products take tokens in multiples of this
-
 // The order in which to visit a tile's blocks. Where tokens lie far apart it is first, last, second, last but one...
 // Taken in turn, they would lead the hardware to fetch far past the tile, crowding out the prefetches that are needed.
 class BlockOrder {
@@ -41,7 +39,7 @@ struct Tile {
   XQA_INLINE void locateTokens(const Problem& problem, const Task& task, int begin, int end) {
     const Cache& cache = problem.cache;
     first = begin;
-    count = clamped(end - begin, 0, kTileTokens);
+    count = clamped(end - begin, 0, task.tileTokens);
     paddedCount = roundUp(count, kBlockTokens);
     runCount = 0;
     const int firstOptional = problem.draftMask.data != nullptr ? task.request.prefix() : task.request.length;
