@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import triton_kernels
-from simulator import aligned, zeros
+from simulator import DriverError, aligned, zeros
 
 MMA, WGMMA, TMA = "mma.sync", "wgmma.mma_async", "cp.async.bulk.tensor"
 
@@ -47,6 +47,24 @@ def test_matrix_product(arch, kind, m, n, k, a_t, b_t, warps, expect):
     arguments = [(f"*{kind}", a_stored), (f"*{kind}", b_stored), ("*fp32", c), ("i64", depth)]
     run(arch, triton_kernels.matmul, arguments, {"m": m, "n": n, "k": k, "a_t": a_t, "b_t": b_t}, expect, warps)
     np.testing.assert_allclose(c, a @ b, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("without", "report"),
+    [
+        ("bar.sync", "shared-memory race"),
+        ("cp.async.wait_group", "shared-memory race"),
+        ("fence.proxy.async", "missing fence.proxy.async"),
+        ("wgmma.fence", "missing wgmma.fence"),
+        ("wgmma.wait_group", "shared-memory race|missing wgmma.wait_group"),
+    ],
+)
+def test_real_kernel_fails_without_its_synchronisation(without, report):
+    operands = [("*bf16", matrix(64, 320)[1]), ("*bf16", matrix(320, 64)[1]), ("*fp32", zeros((64, 64), np.float32))]
+    constants = {"m": 64, "n": 64, "k": 64, "a_t": False, "b_t": True}
+    _, launch = triton_kernels.prepare("sm_90", triton_kernels.matmul, [*operands, ("i64", 320)], constants, 4, without)
+    with pytest.raises(DriverError, match=report):
+        launch()
 
 
 # The matrices are smaller than the tiles, so loads are filled with zeros and stores are clipped.

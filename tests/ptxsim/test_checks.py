@@ -193,6 +193,9 @@ CASES = {
         AWAIT(0, 1); out[t] += s[t];""",
         2 * T + 128,
     ),
+    "mbarrier overwritten": Case(
+        "overwritten", "SET_UP(128, 1); if (t == 0) s[OK ? 255 : 256] = 0; __syncthreads();\nARRIVE(0);  // here"
+    ),
     "phase overrun": Case(
         "mbarrier overrun", "SET_UP(1, 1); if (t == 0) { ARRIVE(0); if (OK) AWAIT(0, 0); ARRIVE(0); }  // here"
     ),

@@ -1,6 +1,7 @@
 """Matrix kernels for Triton to compile. Its layouts are known to be right on hardware, and owe nothing to ours."""
 
 import functools
+import re
 
 import numpy as np
 import triton
@@ -10,8 +11,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 
-def prepare(arch, kernel, arguments, constants, warps=4):
-    """Returns the PTX and a launcher. `arguments` holds (Triton type, value) pairs, with arrays for descriptors."""
+def prepare(arch, kernel, arguments, constants, warps=4, without=None):
+    """Returns the PTX and a launcher.
+
+    `arguments` holds (Triton type, value) pairs, with arrays for descriptors. `without` is an instruction to delete.
+    """
     types = [kind for kind, _ in arguments] + ["constexpr"] * len(constants)
     hints = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*" or kind == "i64"}
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
@@ -27,7 +31,8 @@ def prepare(arch, kernel, arguments, constants, warps=4):
             values += [*value.shape, *(np.int64(stride // value.itemsize) for stride in value.strides)]
         else:
             values.append(np.int64(value) if kind == "i64" else value)
-    function = device.load(compiled.asm["cubin"], compiled.metadata.name)
+    image = re.sub(f"{without}[^;]*;", "", compiled.asm["ptx"]).encode() if without else compiled.asm["cubin"]
+    function = device.load(image, compiled.metadata.name)
     device.cuFuncSetAttribute(function, 8, compiled.metadata.shared)
     shape = {"block": 32 * warps, "shared": compiled.metadata.shared}
     # Triton appends two scratch pointers.

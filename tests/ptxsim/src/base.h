@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <exception>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,7 @@ constexpr int kWarpSize = 32;
 
 // A NaN as fp32, fp16, bf16 and fp8, and far out of range as an index.
 constexpr u32 kPoison = 0x7FFF7FFF;
+constexpr u64 kWidePoison = u64{kPoison} << 32 | kPoison;
 
 // Fills memory that starts at a multiple of two bytes.
 void poison(void* memory, size_t bytes);
@@ -88,10 +90,14 @@ enum class Result : int {
   kCaptureWrongThread = 908,
 };
 
-struct Error {
+struct Error : std::exception {
+  explicit Error(Result result = Result::kSuccess, std::string text = {}, int earlier_pc = -1)
+      : result(result), text(std::move(text)), earlier_pc(earlier_pc) {}
+  const char* what() const noexcept override { return text.c_str(); }
+
   Result result;
   std::string text;
-  int earlier_pc = -1;  // The other instruction of a race.
+  int earlier_pc;  // The other instruction of a race.
 };
 
 std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));

@@ -13,13 +13,25 @@ namespace ptxsim {
 class Times {
  public:
   u32 operator[](size_t agent) const { return agent < times_.size() ? times_[agent] : 0; }
+
+  // Those members whose agents, counted from `first`, have not reached `time`. Only a warp's lanes come several at
+  // once.
+  Lanes behind(size_t first, Lanes members, u32 time) const {
+    if ((members & (members - 1)) == 0) return (*this)[first + firstLane(members)] < time ? members : 0;
+    if (first >= times_.size()) return members;
+    const u32* times = &times_[first];
+    Lanes late = 0;
+    for (u32 lane = 0; lane < kWarpSize; ++lane) late |= Lanes{times[lane] < time} << lane;
+    return late & members;
+  }
+
   void raise(size_t agent, u32 time);
   void join(const Times& other);
   void clear() { times_.clear(); }
   bool empty() const { return times_.empty(); }
 
  private:
-  std::vector<u32> times_;
+  std::vector<u32> times_;  // For whole warps.
 };
 
 // A set of indices into Publications.

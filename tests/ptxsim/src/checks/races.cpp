@@ -7,7 +7,7 @@
 namespace ptxsim {
 namespace {
 
-// Of other blocks' reads and atomics, a cell keeps only the latest few. Else a counter's list would grow with the grid.
+// Of other blocks' reads and atomics, a cell keeps only a few. Else a counter's list would grow with the grid.
 constexpr int kForeignRecordsKept = 8;
 
 const char* describe(u8 kind) {
@@ -17,9 +17,13 @@ const char* describe(u8 kind) {
 
 }  // namespace
 
-void History::clear() {
-  records_.resize(1);
-  unused_ = 0;
+void History::grow(List& list) {
+  const size_t first = used_;
+  list.capacity = std::min(2 * list.capacity + 2, int{UINT16_MAX});
+  used_ += list.capacity;
+  if (used_ > records_.size()) records_.resize(2 * used_);
+  std::copy_n(&records_[list.first], list.size, &records_[first]);
+  list.first = first;
 }
 
 inline bool History::ordered(const Record& record, const Warp& warp, const Access& access) {
@@ -28,27 +32,27 @@ inline bool History::ordered(const Record& record, const Warp& warp, const Acces
   for (const WarpOrder::View& view : order.views()) {
     const Lanes issuers = view.lanes & access.issuers;
     if (issuers == 0) continue;
-    for (const int member : EachLane{record.members}) {
-      const u32 agent = record.agent + member;
-      if (!same_block) {
-        if (!warp.block->grid->publications.cover(view.clock.acquired, record.block, agent, record.time)) return false;
-      } else if (view.clock.happened[agent] < record.time) {
-        const bool own = record.agent == order.threadAgent() ||
-                         (record.agent == order.copyAgent() && order.copies_done[member] >= record.time);
-        if (!own || issuers != only(member)) return false;
+    if (!same_block) {
+      const Publications& publications = warp.block->grid->publications;
+      for (const int member : EachLane{record.members}) {
+        if (!publications.cover(view.clock.acquired, record.block, record.agent + member, record.time)) return false;
       }
+    } else if (const Lanes unknown = view.clock.happened.behind(record.agent, record.members, record.time)) {
+      // A thread's own past is not in its view.
+      const int lane = firstLane(unknown);
+      const bool own = record.agent == order.threadAgent() ||
+                       (record.agent == order.copyAgent() && order.copies_done[lane] >= record.time);
+      if (!own || unknown != only(lane) || issuers != unknown) return false;
     }
   }
   return true;
 }
 
-bool History::proxyFenced(const Record& record, const Warp& warp, Space space, const Access& access) {
+inline bool History::proxyFenced(const Record& record, const Warp& warp, Space space, const Access& access) {
   for (const WarpOrder::View& view : warp.order.views()) {
     if ((view.lanes & access.issuers) == 0) continue;
     const Times& proxied = space == Space::kShared ? view.clock.proxied_shared : view.clock.proxied_global;
-    for (const int member : EachLane{record.members}) {
-      if (proxied[record.agent + member] < record.time) return false;
-    }
+    if (proxied.behind(record.agent, record.members, record.time) != 0) return false;
   }
   return true;
 }
@@ -68,62 +72,58 @@ void History::report(const char* fault, const Record& record, const Warp& warp, 
               static_cast<int>(record.pc)};
 }
 
-void History::add(List& list, const Warp& warp, Space space, u64 address, u32 bytes, const Access& access,
-                  bool same_value) {
+// For two accesses that conflict: reports a fault, or returns whether they are ordered.
+inline bool History::settle(const Record& record, const Warp& warp, Space space, u64 address, const Access& access,
+                            bool same_value) {
+  const bool same_block = record.block == warp.block->index;
+  if ((access.kind & Access::kNonCoherent) != 0) {
+    report("non-coherent load of memory that this launch writes", record, warp, space, address, access);
+  }
+  if (ordered(record, warp, access)) {
+    const bool generic_write = (record.kind & (Access::kWrite | Access::kAsyncProxy)) == Access::kWrite;
+    if ((access.kind & Access::kAsyncProxy) != 0 && generic_write && same_block &&
+        !proxyFenced(record, warp, space, access)) {
+      report("missing fence.proxy.async", record, warp, space, address, access);
+    }
+    return true;
+  }
+  if (same_value && record.kind == Access::kWrite && record.agent < warp.block->warps.size() * kWarpSize) return false;
+  const char* within_block = space == Space::kShared ? "shared-memory race" : "global-memory race";
+  report(same_block ? within_block : "race between blocks, with no release and acquire", record, warp, space, address,
+         access);
+}
+
+[[gnu::flatten]] void History::add(List& list, const Warp& warp, Space space, u64 address, u32 bytes,
+                                   const Access& access, bool same_value) {
   const auto touched = static_cast<u16>(lowBits(bytes) << address % kCellBytes);
   const u32 block = warp.block->index;
   const bool supersedes = (access.kind & (Access::kWrite | Access::kStrong)) == Access::kWrite;
   bool merged = false;
   int foreign = 0;
-  for (List* link = &list; *link != 0;) {
-    Record& record = records_[*link];
+  Record* records = records_.data() + list.first;
+  u32 kept = 0;
+  for (u32 i = 0, size = list.size; i < size; ++i) {
+    Record& record = records[i];
     const bool same_block = record.block == block;
-    const u8 both = record.kind & access.kind, either = record.kind | access.kind;
-    const bool both_strong = (both & (same_block ? Access::kStrong : Access::kGpuScope)) != 0;
-    if ((record.bytes & touched) != 0 && (either & Access::kWrite) != 0 && !both_strong) {
-      if ((access.kind & Access::kNonCoherent) != 0) {
-        report("non-coherent load of memory that this launch writes", record, warp, space, address, access);
-      }
-      if (ordered(record, warp, access)) {
-        const bool generic_write = (record.kind & (Access::kWrite | Access::kAsyncProxy)) == Access::kWrite;
-        if ((access.kind & Access::kAsyncProxy) != 0 && generic_write && same_block &&
-            !proxyFenced(record, warp, space, access)) {
-          report("missing fence.proxy.async", record, warp, space, address, access);
-        }
-        if (supersedes) record.bytes &= ~touched;
-      } else if (!same_value || record.kind != Access::kWrite || record.agent >= warp.block->warps.size() * kWarpSize) {
-        const char* fault = !same_block               ? "race between blocks, with no release and acquire"
-                            : space == Space::kShared ? "shared-memory race"
-                                                      : "global-memory race";
-        report(fault, record, warp, space, address, access);
-      }
-    }
+    const bool both_strong = (record.kind & access.kind & (same_block ? Access::kStrong : Access::kGpuScope)) != 0;
+    const bool conflicts =
+        (record.bytes & touched) != 0 && ((record.kind | access.kind) & Access::kWrite) != 0 && !both_strong;
+    if (conflicts && settle(record, warp, space, address, access, same_value) && supersedes) record.bytes &= ~touched;
     if (same_block && record.agent == access.agent && record.kind == access.kind && record.bytes == touched) {
       const bool same_stamp = record.time == access.time && !merged;
       record.members = same_stamp ? record.members | access.members : record.members & ~access.members;
       merged |= same_stamp;
     }
     const bool surplus = !same_block && record.kind != Access::kWrite && ++foreign > kForeignRecordsKept;
-    if (record.bytes == 0 || record.members == 0 || surplus) {
-      const List dead = *link;
-      *link = record.next;
-      record.next = unused_;
-      unused_ = dead;
-    } else {
-      link = &record.next;
-    }
+    if (record.bytes == 0 || record.members == 0 || surplus) continue;
+    if (kept != i) records[kept] = record;
+    ++kept;
   }
+  list.size = kept;
   if (merged) return;
-
-  const Record record{list, block, access.time, warp.pc, access.members, access.agent, touched, access.kind};
-  if (unused_ == 0) {
-    list = records_.size();
-    records_.push_back(record);
-  } else {
-    list = unused_;
-    unused_ = records_[list].next;
-    records_[list] = record;
-  }
+  if (list.size == list.capacity) grow(list);
+  records_[list.first + list.size++] = {block,   access.time, warp.pc, access.members, static_cast<u16>(access.agent),
+                                        touched, access.kind};
 }
 
 void GlobalHistory::add(const Warp& warp, u64 address, u64 bytes, const Access& access, bool same_value) {

@@ -1,7 +1,6 @@
 // Remembers who last touched each byte of shared and writable global memory, and reports unordered conflicts.
 #pragma once
 
-#include <memory>
 #include <unordered_map>
 
 #include "base.h"
@@ -31,31 +30,36 @@ struct Access {
 // The accesses that a later one could still race with, as one list per 16-byte cell.
 class History {
  public:
-  using List = u32;  // 0 when empty.
+  // A cell's part of the records, oldest first.
+  struct List {
+    u32 first = 0;
+    u16 size = 0, capacity = 0;
+  };
 
-  History() { clear(); }
-  void clear();
+  void clear() { used_ = 0; }
 
   // `same_value` marks a store of what the bytes already hold, which does not race with the store before it.
   void add(List& list, const Warp& warp, Space space, u64 address, u32 bytes, const Access& access, bool same_value);
 
  private:
   struct Record {
-    List next;
     u32 block, time, pc;
     Lanes members;
-    u32 agent;
+    u16 agent;
     u16 bytes;  // One bit for each byte of the cell.
     u8 kind;
   };
 
+  [[gnu::noinline]] void grow(List& list);
+  static bool settle(const Record& record, const Warp& warp, Space space, u64 address, const Access& access,
+                     bool same_value);
   static bool ordered(const Record& record, const Warp& warp, const Access& access);
   static bool proxyFenced(const Record& record, const Warp& warp, Space space, const Access& access);
-  [[noreturn]] static void report(const char* fault, const Record& record, const Warp& warp, Space space, u64 address,
-                                  const Access& access);
+  [[noreturn, gnu::noinline]] static void report(const char* fault, const Record& record, const Warp& warp, Space space,
+                                                 u64 address, const Access& access);
 
   std::vector<Record> records_;
-  List unused_ = 0;
+  size_t used_ = 0;
 };
 
 class GlobalHistory {

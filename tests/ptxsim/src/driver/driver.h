@@ -129,7 +129,7 @@ struct ThreadState {
   std::vector<Range> host_memory;
   int device = 0;
   void* stream = nullptr;
-  Error last_error = {};
+  Error last_error;
 };
 
 Driver& driver();
@@ -172,7 +172,7 @@ Result entryPoint(const char* call, const Body& body, bool needs_init = true) {
   } catch (Error& error) {
     return recordError(call, std::move(error));
   } catch (const std::bad_alloc&) {
-    return recordError(call, {Result::kOutOfMemory, "out of memory"});
+    return recordError(call, Error{Result::kOutOfMemory, "out of memory"});
   }
 }
 

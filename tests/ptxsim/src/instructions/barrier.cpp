@@ -189,10 +189,13 @@ void mbarrierInstruction(Decoder& d) {
 Mbarrier& mbarrierAt(Warp& warp, u32 address, Lanes lanes) {
   checkAlignment(address, kMbarrierBytes, "mbarrier");
   // Counting it as a read puts it after the initialisation, and before any reuse of the memory.
-  warp.block->shared.touch(warp, address, kMbarrierBytes, warp.access(Access::kRead, lanes));
+  const u8* bytes = warp.block->shared.touch(warp, address, kMbarrierBytes, warp.access(Access::kRead, lanes));
   Mbarrier* mbarrier = findMbarrier(*warp.block, address);
   if (mbarrier == nullptr || !mbarrier->valid) {
     fail(Result::kLaunchFailed, "no mbarrier has been initialised at shared address 0x%x", address);
+  }
+  if (*reinterpret_cast<const u64*>(bytes) != kWidePoison) {
+    fail(Result::kLaunchFailed, "the mbarrier at shared address 0x%x has been overwritten", address);
   }
   return *mbarrier;
 }

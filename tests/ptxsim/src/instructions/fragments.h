@@ -1,20 +1,34 @@
-// How tensor-core operands are spread over a warp. The unit is an 8x8 matrix of 16-bit values in one register: lane
-// 4 * row + pair holds columns 2 * pair and 2 * pair + 1 of that row. mma and each warp of a wgmma agree on this.
+// Tensor-core arithmetic, which mma and each warp of a wgmma share.
 #pragma once
 
-#include "instructions/numbers.h"
+#include "instructions/families.h"
 
 namespace ptxsim {
 
-constexpr int kTileRows = 16, kTileDepth = 16, kTileColumns = 8;
+// An 8x8 matrix of 16-bit values, row by row. That is also how a register holds it: lane 4 * row + pair has columns
+// 2 * pair and 2 * pair + 1.
+using Matrix = std::array<std::array<u16, 8>, 8>;
 
-using TileA = std::array<std::array<float, kTileRows>, kTileDepth>;     // [k][row]
-using TileB = std::array<std::array<float, kTileColumns>, kTileDepth>;  // [k][column]
+inline Matrix readMatrix(const Warp& warp, Reg reg) { return *reinterpret_cast<const Matrix*>(warp.row<u32>(reg)); }
+Matrix transposed(const Matrix& matrix);
 
-// The registers go down A first, then along k.
-void readTileA(const Warp& warp, Regs regs, bool is_bf16, TileA& a);
+// Sixteen rows of A, for 8 or 16 values of k. In every Matrix here, k runs along the rows.
+class LeftTile {
+ public:
+  // The matrices go down A first, then along k.
+  LeftTile(const Matrix* matrices, int count, bool is_bf16, float sign = 1);
 
-// d = a * b + c over the first `depth` of k, for a 16x8 tile held in four fp32 registers. `c` may be null.
-void multiplyTiles(const Warp& warp, const TileA& a, const TileB& b, int depth, const Reg* c, const Reg* d);
+  // d = A * B + c, for eight columns of B and a 16x8 result in four fp32 registers. `c` may be null.
+  void multiply(const Warp& warp, const Matrix* b, const Reg* c, const Reg* d) const;
+
+ private:
+  using Widened = std::array<PerLane<float>, 2>;  // By the half of a lane's word.
+
+  Widened widen(const PerLane<u32>& words, float sign) const;
+
+  std::array<Widened, 4> values_;
+  int count_;
+  bool is_bf16_;
+};
 
 }  // namespace ptxsim

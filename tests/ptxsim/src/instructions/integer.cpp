@@ -58,7 +58,7 @@ void divide(Decoder& d, Type type, bool remainder) {
         if (y != 0 && !type.isSigned()) quotient = x / y;
         if (y != 0 && type.isSigned()) quotient = y == ~u64{0} ? -x : static_cast<s64>(x) / static_cast<s64>(y);
         // The manual leaves division by zero unspecified.
-        result = y == 0 ? u64{kPoison} << 32 | kPoison : remainder ? x - quotient * y : quotient;
+        result = y == 0 ? kWidePoison : remainder ? x - quotient * y : quotient;
       }
       warp.set(to, lane, result);
       previous = lane;

@@ -4,19 +4,6 @@
 namespace ptxsim {
 namespace {
 
-// Calls place(k, index, value) for the 8x8 matrix in `reg`, whose rows are indexed and whose columns run along k.
-template <class Place>
-void spread(const Warp& warp, Reg reg, bool is_bf16, const Place& place) {
-  PerLane<float> low, high;
-  widenPairs(warp.row<u32>(reg), kWarpSize, is_bf16, low.data(), high.data());
-  for (int pair = 0; pair < 4; ++pair) {
-    for (int row = 0; row < 8; ++row) {
-      place(2 * pair, row, low[4 * row + pair]);
-      place(2 * pair + 1, row, high[4 * row + pair]);
-    }
-  }
-}
-
 void multiplyAccumulate(Decoder& d) {
   const int depth = d.needOneOf({"m16n8k8", "m16n8k16"}) == 0 ? 8 : 16;
   for (const char* modifier : {"row", "col", "f32", "f32"}) d.need(modifier);
@@ -25,28 +12,13 @@ void multiplyAccumulate(Decoder& d) {
   const Regs to = d.targets(kF32, 4), a = d.sources(kB32, depth / 4), b = d.sources(kB32, depth / 8),
              c = d.sources(kF32, 4);
   emitAligned(d, [=](Warp& warp) {
-    TileA left;
-    TileB right;
-    readTileA(warp, a, is_bf16, left);
-    for (int i = 0; i < b.count; ++i) {
-      spread(warp, b[i], is_bf16, [&](int k, int column, float value) { right[8 * i + k][column] = value; });
-    }
-    multiplyTiles(warp, left, right, depth, c.begin(), to.begin());
+    std::array<Matrix, 4> left;
+    std::array<Matrix, 2> right;
+    for (int i = 0; i < a.count; ++i) left[i] = readMatrix(warp, a[i]);
+    for (int i = 0; i < b.count; ++i) right[i] = readMatrix(warp, b[i]);
+    LeftTile(left.data(), a.count, is_bf16).multiply(warp, right.data(), c.begin(), to.begin());
   });
 }
-
-// An 8x8 matrix of 16-bit values, row by row, which is also how a register holds it.
-using Matrix = std::array<u16, 64>;
-
-Matrix transposed(const Matrix& matrix) {
-  Matrix result;
-  for (int row = 0; row < 8; ++row) {
-    for (int column = 0; column < 8; ++column) result[8 * column + row] = matrix[8 * row + column];
-  }
-  return result;
-}
-
-Matrix readMatrix(const Warp& warp, Reg reg) { return *reinterpret_cast<const Matrix*>(warp.row<u32>(reg)); }
 
 void transferMatrices(Decoder& d, bool stores) {
   d.need("m8n8");
@@ -65,7 +37,7 @@ void transferMatrices(Decoder& d, bool stores) {
       // This lane names the row, but the access belongs to the lanes that hold its values.
       const int row = lane % 8;
       const Lanes holders = transposes ? 0x11111111U << row / 2 : 0xFU << 4 * row;
-      u16* values = &matrices[lane / 8][8 * row];
+      u16* values = matrices[lane / 8][row].data();
       u8* memory = touch(warp, lane, Space::kShared, sharedAddressOf(warp, rows, lane), kCellBytes,
                          warp.access(stores ? Access::kWrite : Access::kRead, holders), stores ? values : nullptr);
       stores ? std::memcpy(memory, values, kCellBytes) : std::memcpy(values, memory, kCellBytes);
@@ -83,32 +55,6 @@ void transposeMatrix(Decoder& d) {
 }
 
 }  // namespace
-
-void readTileA(const Warp& warp, Regs regs, bool is_bf16, TileA& a) {
-  for (int i = 0; i < regs.count; ++i) {
-    spread(warp, regs[i], is_bf16, [&](int k, int row, float value) { a[i / 2 * 8 + k][i % 2 * 8 + row] = value; });
-  }
-}
-
-void multiplyTiles(const Warp& warp, const TileA& a, const TileB& b, int depth, const Reg* c, const Reg* d) {
-  using Column = float __attribute__((vector_size(kTileRows * sizeof(float))));
-  Column products[kTileColumns] = {};
-  for (int k = 0; k < depth; ++k) {
-    Column left;
-    std::memcpy(&left, a[k].data(), sizeof left);
-#pragma GCC unroll 8
-    for (int column = 0; column < kTileColumns; ++column) products[column] += left * b[k][column];
-  }
-  // Registers 0 and 1 hold the even and odd columns of the upper eight rows, 2 and 3 of the lower.
-  std::array<PerLane<float>, 4> sums;
-  for (int i = 0; i < 4; ++i) {
-    for (int row = 0; row < 8; ++row) {
-      for (int pair = 0; pair < 4; ++pair) sums[i][4 * row + pair] = products[2 * pair + i % 2][i / 2 * 8 + row];
-    }
-    for (int lane = 0; c != nullptr && lane < kWarpSize; ++lane) sums[i][lane] += warp.row<float>(c[i])[lane];
-  }
-  for (int i = 0; i < 4; ++i) warp.write(d[i], sums[i].data(), kAllLanes);
-}
 
 bool decodeMma(Decoder& d) {
   const std::string_view opcode = d.opcode();

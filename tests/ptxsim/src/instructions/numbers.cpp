@@ -127,12 +127,4 @@ void packFloats(Floats& values, Type type, int part, FloatMode mode, Integers& p
   for (int lane = 0; lane < kWarpSize; ++lane) packed[lane] |= codes[lane] << shift;
 }
 
-void widenPairs(const u32* words, int count, bool is_bf16, float* __restrict low, float* __restrict high) {
-  if (is_bf16) {
-    for (int i = 0; i < count; ++i) low[i] = widenBf16(words[i]), high[i] = widenBf16(words[i] >> 16);
-  } else {
-    for (int i = 0; i < count; ++i) low[i] = widenF16(words[i]), high[i] = widenF16(words[i] >> 16);
-  }
-}
-
 }  // namespace ptxsim

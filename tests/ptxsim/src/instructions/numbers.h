@@ -40,15 +40,4 @@ inline double sumRoundedToOdd(double a, double b) {
   return bitCast<double>((bits - rounded_outward) | inexact);
 }
 
-// Tensor-core inputs.
-inline float widenBf16(u32 bits) { return bitCast<float>(bits << 16); }
-inline float widenF16(u32 bits) {
-  const u32 magnitude = (bits & 0x7FFF) << 13;
-  const u32 special = magnitude >= 0x7C00 << 13 ? 0x7F800000 : 0;
-  return bitCast<float>(bitCast<u32>(bitCast<float>(magnitude) * 0x1p112F) | special | (bits & 0x8000) << 16);
-}
-
-// Widens both halves of `count` words: the low halves to `low`, the high to `high`.
-void widenPairs(const u32* words, int count, bool is_bf16, float* low, float* high);
-
 }  // namespace ptxsim

@@ -61,25 +61,24 @@ void shuffle(Decoder& d) {
   const Reg to = targets.first, in_range = targets.second;
   const Reg a = d.source(kB32), b = d.source(kB32), c = d.source(kB32);
   emitForMembers(d, [=](Warp& warp, Lanes group, Lanes mask) {
-    PerLane<u32> values = {};
-    Lanes valid = 0;
-    for (const int lane : EachLane{group}) {
-      const u32 control = warp.row<u32>(c)[lane];
-      const auto offset = static_cast<int>(warp.row<u32>(b)[lane] & 31), segment = static_cast<int>(control >> 8 & 31);
-      const int first = lane & segment, bound = first | (static_cast<int>(control & 31) & ~segment);
-      int source = mode == kUp          ? lane - offset
-                   : mode == kDown      ? lane + offset
-                   : mode == kButterfly ? lane ^ offset
-                                        : first | (offset & ~segment);
-      if (mode == kUp ? source >= bound : source <= bound) {
-        valid |= only(lane);
-      } else {
-        source = lane;
-      }
-      if (has(mask & ~group, source)) {
-        fail(Result::kLaunchFailed, "partial collective: lane %d reads lane %d, which has exited", lane, source);
-      }
-      values[lane] = has(group, source) ? warp.row<u32>(a)[source] : kPoison;
+    PerLane<u32> sources, values;
+    Lanes valid = 0, read = 0;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const int offset = warp.row<u32>(b)[lane] & 31, clamp = warp.row<u32>(c)[lane] & 31;
+      const int segment = warp.row<u32>(c)[lane] >> 8 & 31, first = lane & segment, bound = first | (clamp & ~segment);
+      const int indexed = mode == kButterfly ? lane ^ offset : first | (offset & ~segment);
+      const int source = mode == kUp ? lane - offset : mode == kDown ? lane + offset : indexed;
+      const bool inside = mode == kUp ? source >= bound : source <= bound;
+      sources[lane] = inside ? source : lane;
+      valid |= Lanes{inside} << lane;
+      read |= (group >> lane & 1) << sources[lane];
+    }
+    if (const Lanes exited = read & mask & ~group) {
+      fail(Result::kLaunchFailed, "partial collective: it reads lanes 0x%08x, which have exited", exited);
+    }
+    for (int lane = 0; lane < kWarpSize; ++lane) values[lane] = warp.row<u32>(a)[sources[lane]];
+    for (int lane = 0; (read & ~group) != 0 && lane < kWarpSize; ++lane) {
+      if (!has(group, sources[lane])) values[lane] = kPoison;
     }
     warp.write(to, values.data(), group);
     warp.setPredicate(in_range, valid, group);

@@ -8,7 +8,7 @@
 namespace ptxsim {
 namespace {
 
-constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupWarps = 4, kRowsPerWarp = 16;
 
 void noteWarpgroupStep(Warp& warp, u64 agreed_value) {
   if ((warp.index | (kWarpgroupWarps - 1)) >= static_cast<int>(warp.block->warps.size())) {
@@ -20,8 +20,7 @@ void noteWarpgroupStep(Warp& warp, u64 agreed_value) {
 // A matrix in shared memory, as a descriptor and the manual's canonical layouts place it.
 class SharedMatrix {
  public:
-  SharedMatrix(Warp& warp, Reg descriptor, bool mn_major, bool is_bf16)
-      : warp_(warp), mn_major_(mn_major), is_bf16_(is_bf16) {
+  SharedMatrix(Warp& warp, Reg descriptor, bool mn_major) : warp_(warp), mn_major_(mn_major) {
     const u64 bits = warp.get(descriptor, 0);
     if (lanesLike(warp, descriptor, 0) != kAllLanes)
       fail(Result::kLaunchFailed, "lanes disagree on a matrix descriptor");
@@ -33,38 +32,30 @@ class SharedMatrix {
     span_ = bits >> 62 == 0 ? kCellBytes : 256 >> (bits >> 62);
   }
 
-  // Calls place(k, i, value) for every k and for the eight rows of A, or columns of B, from `first`.
-  template <class Place>
-  void readEight(u32 first, const Place& place) const {
+  // Eight rows of A, or columns of B, from `first`, for the eight values of k from 8 * half.
+  Matrix read(u32 first, u32 half) const {
     const Access access{Access::kAsyncProxy, kAllLanes, warp_.order.wgmmaAgent(), 1, warp_.wgmma.openGroup()};
-    constexpr int kCells = 16, kWords = 4;
-    std::array<u32, kCells * kWords> words;
-    for (u32 cell = 0; cell < kCells; ++cell) {
-      const u32 address = start_ + (mn_major_ ? mnMajorOffset(first, cell) : kMajorOffset(first + cell / 2, cell % 2));
-      std::memcpy(&words[cell * kWords], warp_.block->shared.touch(warp_, swizzle(address, span_), kCellBytes, access),
-                  kCellBytes);
+    Matrix matrix;
+    const u32 corner = start_ + (mn_major_ ? mnMajorOffset(first, half) : kMajorOffset(first, half));
+    for (u32 line = 0; line < matrix.size(); ++line) {
+      const u8* cell = warp_.block->shared.touch(warp_, swizzle(corner + line * span_, span_), kCellBytes, access);
+      std::memcpy(&matrix[line], cell, kCellBytes);
     }
-    std::array<std::array<float, kCells * kWords>, 2> halves;
-    widenPairs(words.data(), kCells * kWords, is_bf16_, halves[0].data(), halves[1].data());
-    for (int k = 0; k < kTileDepth; ++k) {
-      for (int i = 0; i < 8; ++i) place(k, i, mn_major_ ? halves[i % 2][4 * k + i / 2] : halves[k % 2][8 * i + k / 2]);
-    }
+    return mn_major_ ? transposed(matrix) : matrix;
   }
 
  private:
-  // Of the eight values from k = 8 * half.
-  u32 kMajorOffset(u32 row, u32 half) const {
-    return row / 8 * stride_ + row % 8 * span_ + half * (span_ == kCellBytes ? leading_ : kCellBytes);
+  u32 kMajorOffset(u32 first, u32 half) const {
+    return first / 8 * stride_ + half * (span_ == kCellBytes ? leading_ : kCellBytes);
   }
 
-  // Of the eight values from `row`.
-  u32 mnMajorOffset(u32 row, u32 k) const {
-    if (span_ == kCellBytes) return row / 8 * stride_ + k % 8 * kCellBytes + k / 8 * leading_;
-    return 2 * row % span_ + 2 * row / span_ * leading_ + k % 8 * span_ + k / 8 * stride_;
+  u32 mnMajorOffset(u32 first, u32 half) const {
+    if (span_ == kCellBytes) return first / 8 * stride_ + half * leading_;
+    return 2 * first % span_ + 2 * first / span_ * leading_ + half * stride_;
   }
 
   Warp& warp_;
-  bool mn_major_, is_bf16_;
+  bool mn_major_;
   u32 start_, leading_, stride_, span_;
 };
 
@@ -72,7 +63,7 @@ void multiplyAccumulate(Decoder& d) {
   const std::string shape(d.takeStarting("m64n"));
   char* rest = nullptr;
   const auto columns = static_cast<int>(std::strtol(shape.c_str(), &rest, 10));
-  if (std::string_view(rest) != "k16" || columns % kTileColumns != 0) Decoder::unsupported("this shape");
+  if (std::string_view(rest) != "k16" || columns % 8 != 0) Decoder::unsupported("this shape");
   d.need("f32");
   const bool is_bf16 = d.needOneOf({"f16", "bf16"}) == 1;
   d.need(is_bf16 ? "bf16" : "f16");
@@ -86,25 +77,22 @@ void multiplyAccumulate(Decoder& d) {
   const s64 sign_a = d.immediate(), sign_b = d.immediate();
   const bool a_mn_major = !a_in_registers && d.immediate() != 0, b_mn_major = d.immediate() != 0;
   emitAligned(d, [=](Warp& warp) {
-    TileA left;
+    std::array<Matrix, 4> parts;
     if (a_in_registers) {
-      readTileA(warp, a, is_bf16, left);
+      for (int i = 0; i < 4; ++i) parts[i] = readMatrix(warp, a[i]);
     } else {
-      const SharedMatrix matrix(warp, a[0], a_mn_major, is_bf16);
-      for (const int first : {0, 8}) {
-        matrix.readEight(warp.index % kWarpgroupWarps * kTileRows + first,
-                         [&](int k, int row, float value) { left[k][first + row] = value; });
-      }
+      const SharedMatrix matrix(warp, a[0], a_mn_major);
+      for (int i = 0; i < 4; ++i)
+        parts[i] = matrix.read(warp.index % kWarpgroupWarps * kRowsPerWarp + i % 2 * 8, i / 2);
     }
+    const LeftTile left(parts.data(), 4, is_bf16, static_cast<float>(sign_a * sign_b));
     const Lanes accumulating = warp.test(accumulates);
     if (accumulating != 0 && accumulating != kAllLanes) fail(Result::kLaunchFailed, "lanes disagree on scale-d");
-    const SharedMatrix matrix(warp, b, b_mn_major, is_bf16);
-    const auto sign = static_cast<float>(sign_a * sign_b);
-    for (int first = 0; first < columns; first += kTileColumns) {
-      TileB right;
-      matrix.readEight(first, [&](int k, int column, float value) { right[k][column] = sign * value; });
+    const SharedMatrix matrix(warp, b, b_mn_major);
+    for (int first = 0; first < columns; first += 8) {
+      const Matrix right[] = {matrix.read(first, 0), matrix.read(first, 1)};
       const Reg* tile = sums.begin() + first / 2;
-      multiplyTiles(warp, left, right, kTileDepth, accumulating != 0 ? tile : nullptr, tile);
+      left.multiply(warp, right, accumulating != 0 ? tile : nullptr, tile);
     }
   }).role = Instruction::kWgmma;
 }

@@ -69,7 +69,8 @@ const Range* GlobalMemory::search(u64 address, u64 bytes) {
   Range found = *piece;
   const bool spans_pieces = bytes > found.end - address;
   while (bytes > found.end - address) {
-    if (++piece == ranges_.end() || piece->begin != found.end) return nullptr;
+    ++piece;
+    if (piece == ranges_.end() || piece->begin != found.end) return nullptr;
     found.end = piece->end;
     found.writable &= piece->writable;
   }
@@ -88,7 +89,7 @@ std::string GlobalMemory::whereIs(u64 address) const {
 }
 
 void SharedMemory::reset(u32 begin, u32 end) {
-  for (const u32 cell : touched_cells_) lists_[cell] = 0;
+  for (const u32 cell : touched_cells_) lists_[cell] = {};
   touched_cells_.clear();
   history_.clear();
   begin_ = begin;
@@ -101,7 +102,7 @@ void SharedMemory::reset(u32 begin, u32 end) {
 u8* SharedMemory::touch(const Warp& warp, u32 address, u32 bytes, const Access& access, const void* stored) {
   checkBounds(u64{address} - begin_, bytes, end_ - begin_, "shared", firstLane(access.issuers));
   const u32 cell = address / kCellBytes;
-  if (lists_[cell] == 0) {
+  if (lists_[cell].capacity == 0) {
     const u32 poisoned[] = {kPoison, kPoison, kPoison, kPoison};
     std::memcpy(&bytes_[cell * kCellBytes], poisoned, kCellBytes);
     touched_cells_.push_back(cell);

@@ -9,7 +9,8 @@ namespace ptxsim {
 namespace {
 
 // A block is taken to be spinning for ever after this many instructions, or expired waits, that change nothing.
-constexpr u64 kIdleInstructionLimit = 1 << 22;
+// Polling memory counts for more than computing does.
+constexpr u64 kIdleInstructionLimit = 1 << 27, kPollWeight = 256;
 constexpr int kExpiryLimit = 256;
 
 // The caller may be flushing subnormals or rounding another way.
@@ -87,7 +88,7 @@ class Scheduler {
     warp.spin = {};
     warp.warpgroup = {};
     poison(warp.local.data(), warp.local.size());
-    for (const Reg reg : kernel_.read_unwritten) warp.fill(reg, u64{kPoison} << 32 | kPoison, kAllLanes);
+    for (const Reg reg : kernel_.read_unwritten) warp.fill(reg, kWidePoison, kAllLanes);
     for (const SpecialRegister& special : kernel_.specials) {
       u32* values = warp.row<u32>(special.reg);
       for (int lane = 0; lane < kWarpSize; ++lane) values[lane] = special.value(warp, lane, special.axis);
@@ -171,7 +172,10 @@ class Scheduler {
         path.pc = instruction.target;
       } else {
         if (step.kind == Step::kBranch) addPath(warp, instruction.target, step.lanes, false);
-        if (step.kind == Step::kYield) addPath(warp, path.pc + 1, step.lanes, true);
+        if (step.kind == Step::kYield) {
+          addPath(warp, path.pc + 1, step.lanes, true);
+          idle_instructions_ += kPollWeight;
+        }
         if (step.kind == Step::kExit) exitLanes(warp, step.lanes);
         addPath(warp, path.pc + 1, path.lanes & ~step.lanes, false);
         return steps + 1;
