@@ -96,7 +96,8 @@ void Attention::runPiece(int worker, const Piece& piece) {
   }
 
   for (int result = 0; result < results; ++result) attend(result, partial(piece.partial + result));
-  if ((finishedPartials_[task.firstPartial] += results) < task.partials) return;  // the last to finish merges
+  const int finished = finishedPartials_[task.firstPartial] += results;
+  if (finished < task.partials) return;  // the last to finish merges
   const Partial total = partial(task.firstPartial);
   for (int index = 1; index < task.partials; ++index) merge(task, partial(task.firstPartial + index), total);
   writeResults(task, total);
