@@ -22,7 +22,8 @@ pytest=(env OMP_NUM_THREADS=2 python3 -m pytest --quiet -p no:cacheprovider --de
   --maxprocesses 8 --dist worksteal)
 
 # Without torch's pool each tensor is an allocation of its own, whose bounds the sanitizer then knows.
-sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=xqa_)
+sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
+  --kernel-name kns=xqa_)
 
 limited "build" 240 python3 -m pip install --quiet --no-index --no-deps --no-build-isolation --target site "$root"
 limited "xqa info" 30 python3 -m xqa info

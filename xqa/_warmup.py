@@ -119,7 +119,7 @@ def _archs(arch: int | str | Iterable[int | str] | None) -> list[int]:
     names = [arch] if isinstance(arch, int | float | str) else arch
     archs = [_parse_arch(part) for name in names for part in re.split(r"[,;\s]+", str(name)) if part]
     if not archs:
-        raise ValueError("there is no GPU here to take the architecture from: give arch, such as sm_90")
+        raise ValueError("there is no GPU here to take the architecture from: give one, as in --arch sm_90")
     return archs
 
 
