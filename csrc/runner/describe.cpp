@@ -291,7 +291,7 @@ class Describer {
     }
     requireSameType(k, leader());
     problem_.newK = tokenTensor(k, {problem_.kvHeads, problem_.dim}, "[..., kv_heads, dim]");
-    if (problem_.cache.valuesInKeys && !v.tensor) return;
+    if (!v.tensor && (problem_.cache.valuesInKeys || isEmpty(call_.kv.v))) return;
 
     const TokenTensor values = tokenTensor(v, {problem_.kvHeads, problem_.valueDim}, "[..., kv_heads, value dim]");
     requireSameType(v, k);
