@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.storage import bits
 
 import xqa
 from xqa import _execute, _torch_impl
+from xqa._call import Call
 
 LENGTHS = [3, 21, 5]
 
@@ -88,6 +90,14 @@ def test_fault_gives_that_request_nan(lenient, fault, text):
     assert_means(out, [1, math.nan, 2])
     assert lse[1].isnan().all() and lse[::2].isfinite().all()
     assert not (arguments["kv"].v == 777).any()
+
+
+def test_check_reads_only_the_indices_of_another_device():
+    """What `check=True` does for the PyTorch implementation on a GPU, with the meta device standing in."""
+    kv, q = ramp_cache([5]), zero_queries(1, device="meta")
+    elsewhere = Call(kv.k.to("meta"), kv.v.to("meta"), "NHD", kv.block_table, q=q, out=q.clone(), check=True)
+    with pytest.raises(ValueError, match=r"seq_lens\[0\] is 17"):
+        _execute._run_torch(elsewhere._replace(seq_lens=torch.tensor([17])), Mock())
 
 
 def packed(target, offsets, **options):

@@ -12,7 +12,7 @@
 namespace xqa::detail {
 
 template <typename Error = ArgumentError, typename... Parts>
-[[noreturn]] __attribute__((cold, noinline)) void refuse(Parts... parts) {
+[[noreturn]] __attribute__((cold, noinline)) void refuse(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw Error(message.str());

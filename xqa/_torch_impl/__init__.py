@@ -14,7 +14,7 @@ from xqa._torch_impl.new_tokens import append, rotated
 
 
 def run(call: Call) -> None:
-    with torch.no_grad(), torch.autocast("cuda" if call.k_cache.is_cuda else "cpu", enabled=False):
+    with torch.no_grad(), torch._C._DisableAutocast():
         cache = Cache(call)
         batch = Batch(call, cache)
         if call.k is not None:

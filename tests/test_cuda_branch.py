@@ -1,0 +1,57 @@
+"""The path of real CUDA tensors, from `execute` on, with host memory passed off to the simulator as device memory."""
+
+import ctypes
+import os
+import weakref
+
+import pytest
+import torch
+from support import assert_means, ramp_cache, zero_queries
+
+from xqa._call import Call
+from xqa._execute import execute
+
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif("PTXSIM_ARCH" not in os.environ, reason="needs the simulator"),
+    pytest.mark.skipif(
+        not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs DLPack to see the real device"
+    ),
+]
+
+
+class Range(ctypes.Structure):
+    _fields_ = (("begin", ctypes.c_void_p), ("bytes", ctypes.c_size_t), ("writable", ctypes.c_int))
+
+
+def adopt(*tensors):
+    ranges = (Range * len(tensors))(*(Range(tensor.data_ptr(), tensor.nbytes, True) for tensor in tensors))
+    device, stream = ctypes.c_int(), ctypes.c_void_p()
+    driver = ctypes.CDLL("libcuda.so.1")
+    assert not driver.ptxsimAdoptHostMemory(ranges, ctypes.c_size_t(len(ranges)), *map(ctypes.byref, (device, stream)))
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (24, 24, 64, 24)], ids=["shipped", "mixed"])
+def test_auto_takes_scratch_from_torch_and_gives_it_back(dims, monkeypatch):
+    scratch, lent = torch.full((1 << 24,), 255, dtype=torch.uint8), []
+
+    class OnGpu(torch.Tensor):
+        is_cpu, is_cuda = False, True
+
+        def get_device(self):
+            return 0
+
+        def new_empty(self, size, dtype):
+            assert dtype == torch.uint8 and 0 < size <= len(scratch)
+            lent.append(weakref.ref(view := scratch[:size]))
+            return view
+
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr("xqa._execute._run_torch", lambda *_: pytest.fail("fell back to PyTorch"))
+    for dim in dims:
+        kv, q, lengths = ramp_cache([1001], dim=dim), zero_queries(1, dim=dim), torch.tensor([1001])
+        out = torch.empty_like(q)
+        adopt(kv.k, kv.v, kv.block_table, q, lengths, out, scratch)
+        execute(Call(kv.k.as_subclass(OnGpu), kv.v, "NHD", kv.block_table, seq_lens=lengths, q=q, out=out))
+        assert_means(out, [500])
+    assert [reference() for reference in lent] == [None] * len(dims)
