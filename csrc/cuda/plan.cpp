@@ -109,7 +109,7 @@ int mostTiles(const Problem& problem) {
 // bytes; the cap keeps many rows over a short cache from running on a handful of SMs.
 int shortestRun(const Problem& problem, const Geometry& geometry, int rows) {
   const int pieceBytes = rows * (2 * problem.dim + 4 * partialPitch(problem.valueDim));
-  return std::clamp(36 * pieceBytes / geometry.tileBytes(), 2 * kPieceOverhead, 64);
+  return std::max(std::min(36 * pieceBytes, 512 << 10) / geometry.tileBytes(), 2 * kPieceOverhead);
 }
 
 Schedule scheduleFor(const Problem& problem, const Geometry& geometry) {
@@ -141,7 +141,8 @@ unsigned blocksFor(const Problem& problem, const PlanTarget& target, const Kerne
       std::min(problem.batch * ceilDiv<Int64>(Int64{problem.maxQLen} * problem.group, schedule.rowTile),
                problem.batch + Int64{problem.tokens} * problem.group / schedule.rowTile);
   const Int64 mostCost = rowTiles * problem.kvHeads * (mostTiles(problem) + kPieceOverhead * schedule.maxParts);
-  return std::clamp<Int64>(mostCost / schedule.minRun, 1, resident);
+  // One block to spare, since the kernel takes a grid that its work fills for a full GPU.
+  return std::min<Int64>(mostCost / schedule.minRun + 1, resident);
 }
 
 size_t reserve(Plan& plan, Int64 bytes) {

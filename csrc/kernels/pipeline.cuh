@@ -12,14 +12,13 @@ using HopperStage = Stage<kStageTiles>;
 
 class Pipeline {
  public:
-  // One thread calls this, before a barrier of the whole block.
+  // One thread calls this, before a barrier of the whole block. TMA signals through the generic proxy: no fence.
   XQA_INLINE static void create() {
 #pragma unroll
     for (int slot = 0; slot < kStages; ++slot) {
       control().filled[slot].init(1);
       control().drained[slot].init(kComputeThreads / kWarpSize);
     }
-    fenceAsyncProxy();
   }
 
   XQA_INLINE HopperStage stage() const { return HopperStage::at(slot_); }

@@ -99,7 +99,7 @@ class Run {
       if (warp == warpIndex()) sliceBegin += cost;
       cost += line().warpCosts[warp];
     }
-    const int activeBlocks = clamped<Int64>(cost / params_.schedule.minRun, 1, gridDim.x);
+    const int activeBlocks = blocksWorthUsing(cost);
     const Int64 begin = cost * blockIdx.x / activeBlocks, end = cost * (blockIdx.x + 1) / activeBlocks;
     if (begin < sliceBegin || begin >= sliceBegin + sliceCost) return;
     line().cost = cost;
@@ -110,26 +110,36 @@ class Run {
     line().runCost = end - begin;
   }
 
-  // Moves to the end of the current part, or of the run. False if that stretch holds no tiles for this block:
-  // a part's overhead comes after its tiles, and a fixed part belongs whole to the block in which it begins.
+  // Where there is too little work for the whole grid, a multiple of the units puts the cuts between equal ones.
+  XQA_INLINE int blocksWorthUsing(Int64 cost) const {
+    const Int64 runs = cost / params_.schedule.minRun;
+    if (runs >= gridDim.x) return gridDim.x;
+    const int blocks = greater<int>(runs, 1);
+    const Int64 units = static_cast<Int64>(params_.problem.batch) * params_.problem.kvHeads;
+    return blocks < units ? blocks : blocks - blocks % static_cast<int>(units);
+  }
+
+  // Moves to the end of the current part, or of the run. False if that stretch holds no tiles for this block.
   XQA_INLINE bool take(const Request& request, const Workload& workload, Piece& piece) {
     const Int64 partIndex = offset_ / workload.partCost();
     const int from = offset_ - partIndex * workload.partCost();
-    const int taken = lesser<Int64>(workload.partCost() - from, left_);
-    offset_ += taken;
-    left_ -= taken;
-    if (from >= (cutsEvenly() ? workload.partTiles : 1)) return false;
+    const int to = from + lesser<Int64>(workload.partCost() - from, left_);
+    offset_ += to - from;
+    left_ -= to - from;
 
     int unit = partIndex;
     bool isLast = true;
     piece.slot = kUnsplit;
     if (cutsEvenly()) {
-      piece.firstTile = from;
-      piece.endTile = from + taken;
-      isLast = piece.endTile >= workload.partTiles;
-      if (from > 0 || !isLast) piece.slot = evenSlot(blockIdx.x, from == 0);
-      if (from == 0 && !isLast && threadIdx.x == 0) recordSplit(unit, workload.partTiles - taken);
+      piece.firstTile = cutNear(from, workload.partTiles);
+      piece.endTile = cutNear(to, workload.partTiles);
+      if (piece.firstTile == piece.endTile) return false;
+      const bool isFirst = piece.firstTile == 0;
+      isLast = piece.endTile == workload.partTiles;
+      if (!isFirst || !isLast) piece.slot = evenSlot(blockIdx.x, isFirst);
+      if (isFirst && !isLast && threadIdx.x == 0) recordSplit(unit, workload.partTiles - sliver() - to);
     } else {
+      if (from > 0) return false;  // a fixed part belongs whole to the block in which it begins
       unit = partIndex / workload.parts;
       const int part = partIndex - static_cast<Int64>(unit) * workload.parts;
       piece.firstTile = part * workload.partTiles;
@@ -148,7 +158,16 @@ class Run {
     return true;
   }
 
-  // This block ends inside a unit that it began, and later blocks hold the other `tilesLeft`.
+  // A piece this short is not worth its partial result.
+  XQA_INLINE int sliver() const { return params_.schedule.minRun / 8; }
+
+  // The tile at which a unit is cut when a run ends `place` into it. Its overhead comes after its tiles.
+  XQA_INLINE int cutNear(int place, int tiles) const {
+    if (place >= tiles) return tiles;
+    return place <= sliver() ? 0 : place >= tiles - sliver() ? tiles : place;
+  }
+
+  // This block ends inside a unit that it began. Every run that starts in the next `tilesLeft` holds a part too.
   XQA_INLINE void recordSplit(int unit, int tilesLeft) const {
     const int lastBlock = ((line().runEnd + tilesLeft) * line().activeBlocks - 1) / line().cost;
     params_.schedule.splits[blockIdx.x] = {request_, unit, lastBlock - static_cast<int>(blockIdx.x) + 1};
