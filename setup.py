@@ -22,7 +22,7 @@ def find_tool(name: str) -> str | None:
 def dependencies() -> list[str]:
     """The JIT needs NVRTC. A build that could not get its wheel must still install, offline too."""
     has_wheel = any("nvidia/cu13" in library for library in NVRTC["installed_libraries"](13))
-    return ["torch>=2.4", *(["nvidia-cuda-nvrtc>=13.0,<14"] if has_wheel else [])]
+    return ["torch>=2.6", *(["nvidia-cuda-nvrtc>=13.0,<14"] if has_wheel else [])]
 
 
 class CMakeBuild(build_ext):

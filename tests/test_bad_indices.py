@@ -119,11 +119,20 @@ def test_max_q_len_that_is_too_small_raises(target):
     [
         ([0, 1, 10**6], {}, [1, math.nan, math.nan]),
         ([1, 2, 3], {}, [math.nan, math.nan, 2]),
+        ([0, 1, 0], {}, [1, math.nan, math.nan]),
+        ([0, 2, 1], {}, [0.5, 1, math.nan]),
         ([0, 1, 3], {"max_q_len": 1}, [1, math.nan, math.nan]),
     ],
 )
 def test_wrong_packing_gives_that_request_nan(lenient, offsets, options, means):
     assert_means(lenient.decode(**packed(lenient, offsets, **options)), means)
+
+
+def test_an_offset_that_falls_back_spoils_only_the_requests_beside_it(lenient):
+    lengths = [3, 5, 7, 9]
+    kv = ramp_cache(lengths, device=lenient.device)
+    out = lenient.decode(zero_queries(4), kv, lengths, cu_seqlens_q=[0, 1, 0, 3, 4])
+    assert_means(out, [1, math.nan, math.nan, 4])
 
 
 @pytest.mark.parametrize("slot", [-2, 32, 2**40])

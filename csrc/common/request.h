@@ -37,6 +37,15 @@ XQA_INLINE bool needsOverwrittenToken(const Problem& problem, const Request& req
   return sinksLost || request.prefix() - problem.window + 1 < firstKept;
 }
 
+// Where a packed request's tokens begin; for `batch`, where the last one's end. An entry below the one before it does
+// not take back that request's tokens, and a last such entry leaves none to pass for padding.
+XQA_INLINE int queryBoundary(const Problem& problem, int index) {
+  if (index == 0) return 0;
+  const Int64 entry = problem.cuSeqlensQ.at(index), previous = problem.cuSeqlensQ.at(index - 1);
+  if (entry < previous && index == problem.batch) return problem.tokens;
+  return static_cast<int>(clamped<Int64>(greater(entry, previous), 0, problem.tokens));
+}
+
 // Whatever the index tensors hold, the result's queries and tokens lie inside their tensors.
 XQA_INLINE Request loadRequest(const Problem& problem, int index) {
   Request request{index, 0, problem.maxQLen, 0, 0, Fault::kNone};
@@ -45,8 +54,8 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
 
   if (problem.cuSeqlensQ.data != nullptr) {
     const Int64 begin = problem.cuSeqlensQ.at(index), end = problem.cuSeqlensQ.at(index + 1);
-    request.firstQuery = index == 0 ? 0 : static_cast<int>(clamped<Int64>(begin, 0, problem.tokens));
-    request.qLen = static_cast<int>(clamped<Int64>(end, request.firstQuery, problem.tokens)) - request.firstQuery;
+    request.firstQuery = queryBoundary(problem, index);
+    request.qLen = greater(queryBoundary(problem, index + 1) - request.firstQuery, 0);
     if (request.qLen > problem.maxQLen) request.fault = Fault::kQueryTooLong;
     if (begin != request.firstQuery || end != request.firstQuery + request.qLen) request.fault = Fault::kQueryRange;
   }
@@ -70,9 +79,7 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
 
 // Packed tokens from this one on belong to no request. They get zeros, and an lse of -inf.
 XQA_INLINE int firstPaddingToken(const Problem& problem) {
-  if (problem.cuSeqlensQ.data == nullptr) return problem.tokens;
-  if (problem.batch == 0) return 0;
-  return static_cast<int>(clamped<Int64>(problem.cuSeqlensQ.at(problem.batch), 0, problem.tokens));
+  return problem.cuSeqlensQ.data == nullptr ? problem.tokens : queryBoundary(problem, problem.batch);
 }
 
 struct Location {

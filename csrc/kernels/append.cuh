@@ -14,7 +14,7 @@ XQA_INLINE int requestOfToken(const Problem& problem, int token) {
   int low = 0, high = problem.batch;
   while (high - low > 1) {
     const int middle = low + (high - low) / 2;
-    (problem.cuSeqlensQ.at(middle) <= token ? low : high) = middle;
+    (queryBoundary(problem, middle) <= token ? low : high) = middle;
   }
   return low;
 }

@@ -95,9 +95,11 @@ class Batch:
         self.max_q_len = min(default if call.max_q_len is None else int(call.max_q_len), self.tokens)
         begin, end = call.cu_seqlens_q[:-1].long(), call.cu_seqlens_q[1:].long()
         self.size = len(begin)
-        self.first = begin.clamp(0, self.tokens)
-        self.first[:1] = 0
-        self.count = end.clamp(max=self.tokens).maximum(self.first) - self.first
+        # As `queryBoundary` in the core has it, for entries that decrease.
+        stop = end.maximum(begin).clamp(0, self.tokens)
+        stop[-1:].masked_fill_(end[-1:] < begin[-1:], self.tokens)
+        self.first = torch.cat([stop.new_zeros(1), stop])[:-1]
+        self.count = (stop - self.first).clamp(min=0)
         self.faulty = (begin != self.first) | (end != self.first + self.count) | (self.count > self.max_q_len)
 
     def _load_lengths(self, call: Call, cache: Cache) -> None:
