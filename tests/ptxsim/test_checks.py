@@ -79,6 +79,7 @@ CASES = {
         "int a[64]; for (int i = 0; i < 64; ++i) a[i] = in[i];\nout[t] = a[zero + (OK ? 63 : 64)];  // here",
         [63] * 128,
     ),
+    "past the parameters": Case("out of bounds.*parameter", "out[t] = map.bytes[t + !OK];  // here"),
     "cp.async past a tensor": Case("out of bounds", "COPY(s + t, in + t + 128 + !OK);  // here"),
     "misaligned vector": Case("misaligned", "if (t == 0) *(int4*)out = *(int4*)(in + (OK ? 4 : 2));  // here", IN[4:8]),
     "misaligned matrix row": Case(
@@ -196,6 +197,17 @@ CASES = {
     "mbarrier overwritten": Case(
         "overwritten", "SET_UP(128, 1); if (t == 0) s[OK ? 255 : 256] = 0; __syncthreads();\nARRIVE(0);  // here"
     ),
+    "mbarrier never initialised": Case("no mbarrier has been", "if (OK) { SET_UP(128, 1); }\nARRIVE(0);  // here"),
+    "mbarrier initialised twice": Case("initialised again", "if (t == 0) { INIT(0, 1); INIT(OK, 1); }  // here"),
+    "misaligned mbarrier": Case(
+        "misaligned mbarrier", "bar = (unsigned long long*)(s + (OK ? 2 : 1));\nSET_UP(1, 1);  // here"
+    ),
+    "too many arrivals": Case(
+        "2 arrivals where phase 0 lacks 1",
+        """SET_UP(1 + OK, 1);
+        if (t == 0) PTX("mbarrier.arrive.shared.b64 _, [%0], 2;", "r"(SHARED(bar)));  // here""",
+    ),
+    "exit with a store in flight": Case("in flight", "if (t == 0) { BULK_STORE(); if (OK) BULK_WAIT(); }  // here"),
     "phase overrun": Case(
         "mbarrier overrun", "SET_UP(1, 1); if (t == 0) { ARRIVE(0); if (OK) AWAIT(0, 0); ARRIVE(0); }  // here"
     ),
@@ -253,6 +265,11 @@ CASES = {
         "partial collective",
         "WGMMA_INPUT(); if (OK || t < 96) { WGMMA_FENCE(); WGMMA(); WGMMA_WAIT(0); out[t] = d[0]; }  // here",
     ),
+    "warps differ in their descriptors": Case(
+        "partial collective.*descriptors",
+        """WGMMA_INPUT(); int* tile = s + (OK ? 0 : t / 96 * 4);
+        { int* s = tile; WGMMA_FENCE(); WGMMA(); WGMMA_WAIT(0); out[t] = d[0]; }  // here""",
+    ),
     "no release": last_block_sums(release="if (OK) __threadfence()"),
     "no acquire": last_block_sums(acquire="if (OK) __threadfence()"),
     "release at block scope": last_block_sums(release="if (OK) __threadfence(); else __threadfence_block()"),
@@ -308,6 +325,9 @@ CASES = {
         "partial collective",
         'if (t < (OK ? 32 : 16)) PTX("bar.sync 1, 32;");  // here\nout[t] = t; __syncthreads();  // here',
         T,
+    ),
+    "warps differ in a barrier's count": Case(
+        "thread count", 'if (t < 64) PTX("bar.sync 1, %0;", "r"(OK || t < 32 ? 64 : 96));  // here'
     ),
     "warps at different barriers": Case(
         "deadlock", 'PTX("bar.sync %0, 128;", "r"(OK ? 1 : 1 + t / 64));  // here\nout[t] = t;', T

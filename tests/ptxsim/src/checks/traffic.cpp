@@ -9,7 +9,7 @@ constexpr u64 kSectorBytes = 32;
 constexpr u32 kBanks = 32, kBankBytes = 4;
 
 void keepDistinct(std::vector<u64>& values) {
-  std::sort(values.begin(), values.end());
+  if (!std::is_sorted(values.begin(), values.end())) std::sort(values.begin(), values.end());
   values.erase(std::unique(values.begin(), values.end()), values.end());
 }
 

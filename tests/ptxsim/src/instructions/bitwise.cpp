@@ -67,7 +67,7 @@ void funnelShift(Decoder& d) {
   });
 }
 
-u32 permuteBytes(u32 a, u32 b, u32 selectors) {
+[[gnu::always_inline]] inline u32 permuteBytes(u32 a, u32 b, u32 selectors) {
   const auto byte = [&](u32 position) {
     const u32 selector = selectors >> 4 * position;
     const u32 value = ((selector & 4) != 0 ? b : a) >> 8 * (selector & 3) & 0xFF;

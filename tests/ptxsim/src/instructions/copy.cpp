@@ -120,7 +120,11 @@ class BulkCopy {
   }
 
   void issue() {
-    if (mbarrier_ != nullptr) mbarrier_->pending.push_back({warp_.pc, std::move(chunks_), shared_.time});
+    if (mbarrier_ != nullptr) {
+      mbarrier_->pending.push_back({warp_.pc, std::move(chunks_), shared_.time});
+    } else {
+      warp_.bulk_stores.last_pc = warp_.pc;
+    }
     ++warp_.block->effects;
   }
 

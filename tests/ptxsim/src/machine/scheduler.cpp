@@ -219,6 +219,7 @@ class Scheduler {
     for (Warp& warp : block_.warps) {
       current_ = &warp;
       if (!warp.bulk_stores.chunks.empty()) {
+        warp.pc = warp.bulk_stores.last_pc;
         fail(Result::kLaunchFailed, "the block exits while a bulk copy out of its shared memory is in flight");
       }
       const Warp& leader = block_.warps[warp.index & ~3];

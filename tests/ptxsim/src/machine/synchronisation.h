@@ -46,6 +46,7 @@ struct CopyQueue {
 // A warp's bulk stores. Their sources stay in use until a wait, when they land.
 struct BulkStoreQueue {
   u32 open_group = 1;
+  u32 last_pc = 0;
   std::vector<std::pair<u32, Chunk>> chunks;
 };
 
