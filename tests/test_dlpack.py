@@ -1,6 +1,8 @@
 """Arrays of other libraries go in without a copy, and come out as what they were."""
 
 import math
+import sys
+from unittest.mock import MagicMock
 
 import numpy
 import pytest
@@ -92,6 +94,22 @@ def test_cupy_runs_on_its_current_stream():
     stream.synchronize()
     assert_means(torch.from_dlpack(out), [7, 7])
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@pytest.mark.parametrize("pointer, capturing, text", [(2, False, "per-thread"), (64, True, "torch.cuda.graph")])
+def test_cupy_stream_that_torch_cannot_use_is_refused(monkeypatch, pointer, capturing, text):
+    class Array(numpy.ndarray):
+        device = MagicMock(id=0)
+
+    cupy = MagicMock(ndarray=Array)
+    cupy.cuda.get_current_stream.return_value = MagicMock(ptr=pointer, is_capturing=lambda: capturing)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: MagicMock(cuda_stream=0))
+    q, kv, lengths = ramp(numpy)
+    new = q[:, :2] + 777
+    with pytest.raises(ValueError, match=text):
+        xqa.decode_attention(q.view(Array), kv, lengths, k=new, v=new)
+    assert not (kv.v == 777).any()
 
 
 def test_read_only_array_is_not_written():

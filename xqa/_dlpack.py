@@ -10,6 +10,7 @@ from torch import Tensor
 from xqa._caches import Array, is_array
 from xqa._call import Call
 
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread
 _PUBLIC_NAMES = {"k_cache": "kv.k", "v_cache": "kv.v", "k_scales": "k_scale", "v_scales": "v_scale"}
 
 
@@ -27,8 +28,14 @@ def on_stream_of(array: Array) -> AbstractContextManager[Any]:
     if not _is_from("cupy", array):
         return nullcontext()
     with array.device:
-        pointer = sys.modules["cupy"].cuda.get_current_stream().ptr
+        current = sys.modules["cupy"].cuda.get_current_stream()
+        pointer, is_capturing = current.ptr, current.is_capturing()
     device = torch.device("cuda", array.device.id)
+    if pointer == _PER_THREAD_STREAM:
+        raise ValueError("torch cannot share arrays on CuPy's per-thread default stream: use a cupy.cuda.Stream")
+    # Only a capture of torch's own keeps the call's scratch, which comes from torch's allocator, for the replays.
+    if is_capturing and pointer != torch.cuda.current_stream(device).cuda_stream:
+        raise ValueError("CuPy's current stream is being captured, but xqa can be captured only by torch.cuda.graph")
     stream = torch.cuda.ExternalStream(pointer, device) if pointer else torch.cuda.default_stream(device)
     return torch.cuda.stream(stream)
 
