@@ -24,7 +24,7 @@ CASES = {
     "64 rows with a window": {"seq_lens": (500,), "q_lens": 13, "dim": 128, "window": 90, "sink_tokens": 3},
     "a prefill beside decodes": {"seq_lens": (300, 150, 40), "q_lens": (1, 70, 1), "dim": 128},
     "a tree of 64 rows": {"seq_lens": (150, 16), "q_lens": 16, "dtype": HALF, "draft_mask": "any", "window": 40},
-    "several warps on wide rows": {"seq_lens": (1100,), "heads": 16, "kv_heads": 1, "dim": 256, "sinks": True},
+    "wide rows in many parts": {"seq_lens": (2700,), "heads": 16, "kv_heads": 1, "dim": 256, "sinks": True},
     "rows that leave in several rounds": {
         **{"seq_lens": (90,), "heads": 30, "kv_heads": 1, "dim": 576, "v_dim": 512, "values_in_keys": True}
     },

@@ -60,8 +60,9 @@ void requireServable(const Geometry& geometry, int arch) {
 
 int defaultTeams(Geometry geometry, const Defaults& defaults) {
   if (geometry.usesWgmma()) return 1;
-  // Small tiles mean more arithmetic per byte, and the Hopper type has no second block to share it with.
-  const int warps = geometry.hopper && geometry.tileBytes() <= 4 * kKiB ? 8 : 4;
+  // Small tiles mean more arithmetic per byte, and the Hopper type has no second block to share it with. On the Ampere
+  // type a second team speeds up 64 rows as a second block would, without that block's large partial result.
+  const int warps = (geometry.hopper ? geometry.tileBytes() <= 4 * kKiB : geometry.teamWarps() == 4) ? 8 : 4;
   const int fewestStages = geometry.hopper ? 3 : 2;
   geometry.teams = std::max(1, warps / geometry.teamWarps());
   while (geometry.teams > 1 && fewestStages * geometry.stageBytes() > defaults.ringBytes) geometry.teams /= 2;

@@ -145,6 +145,14 @@ unsigned blocksFor(const Problem& problem, const PlanTarget& target, const Kerne
   return std::min<Int64>(mostCost / schedule.minRun + 1, resident);
 }
 
+// A warp for each stretch; where a unit may have many parts, up to a block for each, within two waves of the GPU.
+Int64 mergeHeight(const Problem& problem, const PlanTarget& target, const Schedule& schedule, Int64 splits) {
+  const Int64 stretches = std::max(schedule.slotRows, 1) * mergeStretches(problem.valueDim);
+  const Int64 least = ceilDiv<Int64>(stretches, kHelperWarps);
+  const int parts = schedule.cuts == Cuts::kEven ? mostTiles(problem) / schedule.minRun + 1 : schedule.maxParts;
+  return parts <= kPartsInFlight ? least : std::clamp(16 * target.smCount / splits, least, stretches);
+}
+
 size_t reserve(Plan& plan, Int64 bytes) {
   const size_t offset = plan.workspaceBytes;
   plan.workspaceBytes += roundUp<Int64>(bytes, 256);
@@ -170,7 +178,7 @@ void planAttention(const Problem& problem, const PlanTarget& target, const Kerne
   if (slots > std::numeric_limits<int>::max()) throw UnsupportedError("the batch is too large for batch_invariant");
   if (even) reserve(plan, splits * static_cast<Int64>(sizeof(Split)));
   plan.partialsOffset = reserve(plan, slots * schedule.slotRows * partialPitch(problem.valueDim) * 4);
-  if (splits > 0) addLaunch(plan, mergeSpec(target.arch), splits, std::clamp(schedule.slotRows, 1, 8), 0);
+  if (splits > 0) addLaunch(plan, mergeSpec(target.arch), splits, mergeHeight(problem, target, schedule, splits), 0);
   if (rotatesQueries(problem))
     plan.rotatedQOffset = reserve(plan, Int64{2} * problem.tokens * problem.heads * problem.dim);
 }

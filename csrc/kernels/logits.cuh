@@ -51,7 +51,11 @@ class Logits {
   }
 
  private:
-  XQA_INLINE int position(int token) const { return positionOf<kHasDraftMask>(problem_, piece_.unit.request, token); }
+  // Only ALiBi and a window tell a draft's depth from its index, and finding the depth is slow.
+  XQA_INLINE int position(int token) const {
+    if (!kHasAlibi && problem_.window == kMaxTokens) return token;
+    return positionOf<kHasDraftMask>(problem_, piece_.unit.request, token);
+  }
 
   // Calls `visit(product, row, token, distance)`.
   template <int kTokens, typename Visit>

@@ -11,20 +11,15 @@ XQA_INLINE Split findSplit(const AttentionParams& params) {
 
   const int request = blockIdx.x / schedule.unitsPerRequest, unit = blockIdx.x % schedule.unitsPerRequest;
   const Workload workload = Workload::of<true>(params, loadRequest(params.problem, request), schedule.rowTile);
-  return {request, unit, unit < workload.units ? workload.parts : 0};
+  return {request, unit, schedule.slotRows, unit < workload.units ? workload.parts : 0};
 }
 
-constexpr int kPartsInFlight = 4;
-
-// As many warps as it takes share the parts, so that even a unit spread over every SM needs few trips to memory.
-XQA_INLINE int sharingWarps(const Split& split) { return lesser(ceilDiv(split.parts, kPartsInFlight), kHelperWarps); }
-
-XQA_INLINE Partial absorbShare(const AttentionParams& params, const Split& split, int row, int channel) {
+XQA_INLINE Partial absorbParts(const AttentionParams& params, const Split& split, int firstPart, int row, int channel) {
   const Schedule& schedule = params.schedule;
   const int valueDim = params.problem.valueDim;
   Partial share;
 #pragma unroll 1
-  for (int first = warpIndex() * kPartsInFlight; first < split.parts; first += kHelperWarps * kPartsInFlight) {
+  for (int first = firstPart; first < split.parts; first += kHelperWarps * kPartsInFlight) {
     const int count = lesser(split.parts - first, kPartsInFlight);
     Partial parts[kPartsInFlight];
 #pragma unroll
@@ -44,38 +39,40 @@ XQA_INLINE Partial absorbShare(const AttentionParams& params, const Split& split
 }
 
 // Returns the sum of the warps' shares, to the first warp.
-XQA_INLINE Partial gatherShares(Partial share, int warps) {
+XQA_INLINE Partial gatherShares(Partial share) {
   __shared__ float4 values[kHelperWarps][kWarpSize];
   __shared__ float2 tails[kHelperWarps][kWarpSize];
-  if (warps == 1) return share;
-
   values[warpIndex()][laneIndex()] = share.values;
   tails[warpIndex()][laneIndex()] = {share.reference, share.sum};
-  syncBarrier(0, warps * kWarpSize);
+  __syncthreads();
 #pragma unroll 1
-  for (int warp = 1; warp < warps && warpIndex() == 0; ++warp) {
+  for (int warp = 1; warp < kHelperWarps && warpIndex() == 0; ++warp) {
     const float2 tail = tails[warp][laneIndex()];
     share.absorb({values[warp][laneIndex()], tail.x, tail.y});
   }
-  syncBarrier(0, warps * kWarpSize);
+  __syncthreads();
   return share;
 }
 
+// With few parts, each warp takes a stretch of a row by itself. With many, the block's warps share one stretch's
+// parts, so that even a unit spread over every SM needs few trips to memory.
 XQA_INLINE void runKernel(const AttentionParams& params) {
   waitForPreviousKernel();
-  const Split split = findSplit(params);
-  const int warps = sharingWarps(split);
-  if (split.parts < 2 || warpIndex() >= warps) return;
-
   const Problem& problem = params.problem;
+  const Split split = findSplit(params);
+  const bool shares = split.parts > kPartsInFlight;
+  const unsigned stretches = mergeStretches(problem.valueDim);
+  const unsigned first = shares ? blockIdx.y : blockIdx.y * kHelperWarps + warpIndex();
+  if (split.parts < 2 || first >= split.rows * stretches) return;
+
   const Unit unit = Unit::at(problem, loadRequest(problem, split.request), split.unit, params.schedule.rowTile);
-  for (int row = blockIdx.y; row < unit.rows; row += gridDim.y) {
-    for (int first = 0; first < problem.valueDim; first += 4 * kWarpSize) {
-      const int channel = first + 4 * laneIndex();
-      const bool inside = channel < problem.valueDim;
-      const Partial whole = gatherShares(inside ? absorbShare(params, split, row, channel) : Partial{}, warps);
-      if (inside && warpIndex() == 0) finishRow(problem, problem.type, unit, row, channel, whole);
-    }
+  for (unsigned index = first; index < unit.rows * stretches; index += gridDim.y * (shares ? 1 : kHelperWarps)) {
+    const int row = index / stretches, channel = index % stretches * kMergeStretch + 4 * laneIndex();
+    const bool inside = channel < problem.valueDim;
+    Partial partial;
+    if (inside) partial = absorbParts(params, split, shares ? warpIndex() * kPartsInFlight : 0, row, channel);
+    if (shares) partial = gatherShares(partial);
+    if (inside && (!shares || warpIndex() == 0)) finishRow(problem, problem.type, unit, row, channel, partial);
   }
 }
 

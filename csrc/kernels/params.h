@@ -18,11 +18,18 @@ enum class Cuts : int {
 
 // A unit of work that was cut, and so needs merging. Fewer than two parts means that there is none.
 struct alignas(16) Split {
-  int request, unit, parts;
+  int request, unit;
+  int rows;  // no fewer than the unit has
+  int parts;
 };
 
 // A partial result's row: the unnormalised values, then the softmax's reference and sum, in whole sectors.
 XQA_INLINE constexpr int partialPitch(int valueDim) { return valueDim + 8; }
+
+// The merge kernel takes a row in stretches of four channels per lane.
+constexpr int kMergeStretch = 128;
+constexpr int kPartsInFlight = 4;  // per warp
+XQA_INLINE constexpr int mergeStretches(int valueDim) { return ceilDiv<unsigned>(valueDim, kMergeStretch); }
 
 struct Schedule {
   int rowTile;

@@ -128,7 +128,7 @@ class Run {
     left_ -= to - from;
 
     int unit = partIndex;
-    bool isLast = true;
+    bool isLast = true, beginsSplit = false;
     piece.slot = kUnsplit;
     if (cutsEvenly()) {
       piece.firstTile = cutNear(from, workload.partTiles);
@@ -137,7 +137,7 @@ class Run {
       const bool isFirst = piece.firstTile == 0;
       isLast = piece.endTile == workload.partTiles;
       if (!isFirst || !isLast) piece.slot = evenSlot(blockIdx.x, isFirst);
-      if (isFirst && !isLast && threadIdx.x == 0) recordSplit(unit, workload.partTiles - sliver() - to);
+      beginsSplit = isFirst && !isLast;
     } else {
       if (from > 0) return false;  // a fixed part belongs whole to the block in which it begins
       unit = partIndex / workload.parts;
@@ -149,6 +149,7 @@ class Run {
     }
 
     piece.unit = Unit::at(params_.problem, request, unit, kRowTile);
+    if (beginsSplit && threadIdx.x == 0) recordSplit(unit, piece.unit.rows, workload.partTiles - sliver() - to);
     piece.reach = piece.unit.reach<kHasDraftMask>(params_.problem);
     piece.tiles = TileList::of(piece.reach);
     piece.reach.commonBegin = kept(piece.reach.commonBegin);
@@ -168,9 +169,9 @@ class Run {
   }
 
   // This block ends inside a unit that it began. Every run that starts in the next `tilesLeft` holds a part too.
-  XQA_INLINE void recordSplit(int unit, int tilesLeft) const {
+  XQA_INLINE void recordSplit(int unit, int rows, int tilesLeft) const {
     const int lastBlock = ((line().runEnd + tilesLeft) * line().activeBlocks - 1) / line().cost;
-    params_.schedule.splits[blockIdx.x] = {request_, unit, lastBlock - static_cast<int>(blockIdx.x) + 1};
+    params_.schedule.splits[blockIdx.x] = {request_, unit, rows, lastBlock - static_cast<int>(blockIdx.x) + 1};
   }
 
   const AttentionParams& params_;

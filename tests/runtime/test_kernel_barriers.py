@@ -23,8 +23,7 @@ HOPPER_ONLY = ("hopper.cuh", "pipeline.cuh", "ptx_hopper.cuh", "wgmma_attention.
 PROBLEMS = {
     "ampere": [
         {"seq_lens": (20, 37, 700), "dim": 128, "append": True},
-        {"seq_lens": (7000,), "heads": 16, "kv_heads": 1},
-        {"seq_lens": (200,), "heads": 32, "kv_heads": 1},
+        {"seq_lens": (7000,) + (1,) * 11, "heads": 32, "kv_heads": 1, "dim": 128},
     ],
     "hopper": [{"seq_lens": (37, 1000), "q_lens": 8, "heads": 8, "kv_heads": 1}],
 }
