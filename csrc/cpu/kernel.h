@@ -19,7 +19,7 @@ constexpr int kMaxRows = 128;        // of all of a task's heads
 constexpr int kChannelStep = 32;     // rows in scratch memory are padded to a multiple of this
 constexpr int kStagedChannels = 64;  // of values widened at once: few enough for a tile of them to stay in L1
 constexpr int kChunkBytes = 256;     // the unit of prefetching
-constexpr int kMaxChunks = 4096;
+constexpr int kMaxChunks = 4096, kMaxPages = 768;
 
 // Some query rows of one request, and the neighbouring KV heads that they attend to.
 // A KV head's row `r` is query token `r / group` and head `r % group` of its group.
@@ -56,7 +56,7 @@ struct alignas(kCacheLine) Scratch {
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
   float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kStagedChannels)];
-  uintptr_t chunks[kMaxChunks];
+  uintptr_t chunks[kMaxChunks], pages[kMaxPages];
 };
 
 // Attends to the task's tokens number [begin, end).

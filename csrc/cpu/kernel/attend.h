@@ -14,6 +14,7 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
   Products<Math> products(problem, task, scratch);
   Softmax<Math> softmax(problem, task, scratch);
   const int steps = task.headsPerFetch * (products.prefetchSteps(task.tileTokens) + softmax.prefetchSteps());
+  PageWarmer pages(scratch, begin, end);
   Tile tiles[2];
   tiles[0].locateTokens(problem, task, begin, end);
 
@@ -21,12 +22,15 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
     const Tile& tile = tiles[current];
     Tile& next = tiles[current ^ 1];
     next.locateTokens(problem, task, tile.first + tile.count, end);
+    if (next.count > 0) pages.cover(problem, task, next.first + next.count);
     softmax.startTile(tile);
 
     for (int first = 0; first < task.heads; first += task.headsPerFetch) {
       const int after = first + task.headsPerFetch;
       const bool last = after == task.heads;
-      Prefetcher prefetcher = ChunkList(problem, task, last ? next : tile, last ? 0 : after, scratch).spreadOver(steps);
+      ChunkList chunks(scratch);
+      listRanges(problem, task, last ? next : tile, last ? 0 : after, chunks);
+      Prefetcher prefetcher = chunks.spreadOver(steps);
       for (int head = first; head < after; ++head) {
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
         products.score(tile, head, prefetcher);

@@ -26,55 +26,79 @@ class Prefetcher {
   uint32_t rate_, credit_;
 };
 
-// The chunks of memory that hold some heads of a tile.
+// Gives `sink.add(address, bytes)` the memory that holds a tile at task.headsPerFetch heads, from number `head` on.
+template <typename Sink>
+XQA_INLINE void listRanges(const Problem& problem, const Task& task, const Tile& tile, int head, Sink& sink) {
+  const Cache& cache = problem.cache;
+  for (int side = 0; side < (cache.valuesInKeys ? 1 : 2); ++side) {
+    const CacheTensor& tensor = side == 0 ? cache.k : cache.v;
+    const int vectorBytes = (side == 0 ? problem.dim : problem.valueDim) * bytesOf(cache.type);
+    const Int64 tokenBytes = (task.headsPerFetch - 1) * tensor.headStride + vectorBytes, stride = tensor.slotStride;
+    for (int index = 0; index < tile.runCount; ++index) {
+      const Run run = tile.runs[index];
+      if (run.row < 0) continue;
+      const auto first = reinterpret_cast<uintptr_t>(tensor.address(run.row, task.firstHead + head, run.slot));
+      if (stride <= tokenBytes + kCacheLine) {
+        sink.add(first, (run.count - 1) * stride + tokenBytes);
+      } else {
+        for (int token = 0; token < run.count; ++token) sink.add(first + token * stride, tokenBytes);
+      }
+    }
+  }
+}
+
 class ChunkList {
  public:
-  // For task.headsPerFetch of the task's heads, from its number `head` on.
-  XQA_INLINE ChunkList(const Problem& problem, const Task& task, const Tile& tile, int head, Scratch& scratch)
-      : chunks_(scratch.chunks) {
-    const Cache& cache = problem.cache;
-    add(tile, cache.k, task.firstHead + head, task.headsPerFetch, problem.dim * bytesOf(cache.type));
-    if (cache.valuesInKeys) return;
-    add(tile, cache.v, task.firstHead + head, task.headsPerFetch, problem.valueDim * bytesOf(cache.type));
+  XQA_INLINE explicit ChunkList(Scratch& scratch) : chunks_(scratch.chunks) {}
+
+  XQA_INLINE void add(uintptr_t address, Int64 bytes) {
+    const uintptr_t first = address / kCacheLine * kCacheLine;
+    const int count = lesser<Int64>(ceilDiv<uintptr_t>(address + bytes - first, kChunkBytes), kMaxChunks - count_);
+    uintptr_t* chunks = chunks_ + count_;
+    for (Int64 index = 0; index < count; ++index) chunks[index] = first + index * kChunkBytes;
+    count_ += count;
   }
 
   XQA_INLINE Prefetcher spreadOver(int steps) const { return {chunks_, count_, steps}; }
 
  private:
-  static constexpr int kPageBytes = 4096;
+  uintptr_t* chunks_;
+  int count_ = 0;
+};
 
-  XQA_INLINE void add(const Tile& tile, const CacheTensor& tensor, int firstHead, int heads, int vectorBytes) {
-    const Int64 tokenBytes = (heads - 1) * tensor.headStride + vectorBytes;
-    for (int index = 0; index < tile.runCount; ++index) {
-      const Run run = tile.runs[index];
-      if (run.row < 0) continue;
-      const auto first = reinterpret_cast<uintptr_t>(tensor.address(run.row, firstHead, run.slot));
-      if (tensor.slotStride <= tokenBytes + kCacheLine) {
-        addRange(first, (run.count - 1) * tensor.slotStride + tokenBytes);
-      } else {
-        for (int token = 0; token < run.count; ++token) addRange(first + token * tensor.slotStride, tokenBytes);
-      }
+// Brings the coming pages into the TLB, many at a time. Page-table walks overlap only when they are asked for
+// together; met one by one, each would stall the stream.
+class PageWarmer {
+ public:
+  XQA_INLINE PageWarmer(Scratch& scratch, int begin, int end) : pages_(scratch.pages), warmUntil_(begin), end_(end) {}
+
+  // Makes sure of the task's tokens before this number.
+  XQA_INLINE void cover(const Problem& problem, const Task& task, int needed) {
+    if (warmUntil_ >= needed) return;
+    for (count_ = 0; warmUntil_ < needed || (count_ < kMaxPages / 2 && warmUntil_ < end_);) {
+      Tile tile;
+      tile.locateTokens(problem, task, warmUntil_, end_);
+      for (int head = 0; head < task.heads; head += task.headsPerFetch) listRanges(problem, task, tile, head, *this);
+      warmUntil_ += tile.count;
     }
+    for (int index = 0; index < count_; ++index) __builtin_prefetch(reinterpret_cast<const void*>(pages_[index]), 0, 1);
   }
 
-  XQA_INLINE void addRange(uintptr_t begin, Int64 bytes) {
-    const uintptr_t first = begin / kCacheLine * kCacheLine;
-    const int count = lesser<Int64>(ceilDiv<uintptr_t>(begin + bytes - first, kChunkBytes), kMaxChunks - count_);
-    uintptr_t* chunks = chunks_ + count_;
-    for (Int64 index = 0; index < count; ++index) chunks[index] = first + index * kChunkBytes;
-    count_ += count;
-
-    // Page-table walks overlap only when they are asked for together. One at a time, each would stall the stream.
-    const uintptr_t firstPage = begin / kPageBytes, lastPage = (begin + bytes - 1) / kPageBytes;
-    for (uintptr_t page = firstPage + (firstPage == lastPage_); page <= lastPage; ++page) {
-      __builtin_prefetch(reinterpret_cast<const void*>(greater(begin, page * kPageBytes)), 0, 2);
+  XQA_INLINE void add(uintptr_t address, Int64 bytes) {
+    const uintptr_t firstPage = address / kPageBytes, lastPage = (address + bytes - 1) / kPageBytes;
+    for (uintptr_t page = firstPage + (firstPage == lastPage_); page <= lastPage && count_ < kMaxPages; ++page) {
+      pages_[count_++] = greater(address, page * kPageBytes);
     }
     lastPage_ = lastPage;
   }
 
-  uintptr_t* chunks_;
-  int count_ = 0;
+ private:
+  static constexpr int kPageBytes = 4096;
+
+  uintptr_t* pages_;
   uintptr_t lastPage_ = 0;
+  int count_ = 0;
+  int warmUntil_, end_;
 };
 
 }  // namespace xqa::detail::cpu
