@@ -35,7 +35,7 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
         products.score(tile, head, prefetcher);
         softmax.update(tile, head, decay, prefetcher);
-        products.accumulate(tile, head, decay, partial.out + head * headFloats, prefetcher);
+        products.accumulate(tile, decay, partial.out + head * headFloats, prefetcher);
       }
     }
   }

@@ -26,6 +26,12 @@ class Prefetcher {
   uint32_t rate_, credit_;
 };
 
+XQA_INLINE void prefetchBlock(const char* const* vectors, int bytes) {
+  for (int offset = 0; offset < bytes; offset += kCacheLine) {
+    for (int token = 0; token < kBlockTokens; ++token) __builtin_prefetch(vectors[token] + offset, 0, 3);
+  }
+}
+
 // Gives `sink.add(address, bytes)` the memory that holds a tile at task.headsPerFetch heads, from number `head` on.
 template <typename Sink>
 XQA_INLINE void listRanges(const Problem& problem, const Task& task, const Tile& tile, int head, Sink& sink) {

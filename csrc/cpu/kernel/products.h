@@ -31,7 +31,8 @@ class Products {
         valueDim_(problem.valueDim),
         steps_(ceilDiv(dim_, kSpan * kPerWord)),
         stageKeys_(cache_.type != Math::kOperand || dim_ % (kSpan * kPerWord) != 0),
-        stageValues_(cache_.type != Math::kOperand || valueDim_ % (2 * kLanes) != 0) {
+        stageValues_(cache_.type != Math::kOperand || valueDim_ % (2 * kLanes) != 0),
+        refetchValues_(quads_ == 1 && bytesOf(cache_.type) > 1) {
     packQueries(task.heads * task.paddedRows());
   }
 
@@ -43,14 +44,16 @@ class Products {
     return scoreBlocks * steps_ + valuePasses * tokens / kPerWord + stagingPasses * tokens / kTokensPerStagingStep;
   }
 
-  // scores = queries x keys
+  // scores = queries x keys. It also finds the values, for the `accumulate` that follows.
   void score(const Tile& tile, int head, Prefetcher& prefetcher) {
     const char* keys[kTileTokens + kBlockTokens];
     tile.address(cache_.k, firstHead_ + head, keys);
+    tile.address(cache_.v, firstHead_ + head, values_);
     const float* queries = scratch_.packedQueries + head * quads_ * steps_ * kLanes;
 
     for (int done = 0; done < tile.paddedCount; done += kBlockTokens) {
       const int token = order_.next(done, tile.paddedCount);
+      if (refetchValues_) prefetchBlock(values_ + token, valueDim_ * bytesOf(cache_.type));
       if (stageKeys_) stage(keys + token, kBlockTokens, 0, dim_, keys + token, prefetcher);
       for (int quad = 0; quad < quads_; quad += 2) {
         const float* quadQueries = queries + quad * steps_ * kLanes;
@@ -67,17 +70,16 @@ class Products {
   }
 
   // out = out * decay + weights x values, where `decay` has a vector for each quad
-  void accumulate(const Tile& tile, int head, const Floats* decay, float* out, Prefetcher& prefetcher) {
-    const char *values[kTileTokens + kBlockTokens], *staged[kTileTokens];
-    tile.address(cache_.v, firstHead_ + head, values);
+  void accumulate(const Tile& tile, const Floats* decay, float* out, Prefetcher& prefetcher) {
+    const char* staged[kTileTokens];
     const int outStride = roundUp(valueDim_, kChannelStep);
 
     for (int channel = 0; channel < valueDim_; channel += kSlab) {
       const int channels = lesser(kSlab, valueDim_ - channel), intoStaged = channel % kStagedChannels;
       if (stageValues_ && intoStaged == 0) {
-        stage(values, tile.paddedCount, channel, lesser(kStagedChannels, valueDim_ - channel), staged, prefetcher);
+        stage(values_, tile.paddedCount, channel, lesser(kStagedChannels, valueDim_ - channel), staged, prefetcher);
       }
-      const Slab slab{stageValues_ ? staged : values, (stageValues_ ? intoStaged : channel) * kOperandBytes,
+      const Slab slab{stageValues_ ? staged : values_, (stageValues_ ? intoStaged : channel) * kOperandBytes,
                       tile.paddedCount};
       for (int quad = 0; quad < quads_; ++quad) {
         float* quadOut = out + quad * kQuad * outStride + channel;
@@ -218,6 +220,9 @@ class Products {
   const int firstHead_, quads_, dim_, valueDim_;
   const int steps_;  // spans of words in a key
   const bool stageKeys_, stageValues_;
+  // With this little arithmetic the prefetcher outruns memory and loses some lines, so they are asked for again.
+  const bool refetchValues_;
+  const char* values_[kTileTokens + kBlockTokens];
 };
 
 }  // namespace xqa::detail::cpu
