@@ -1,15 +1,19 @@
 """Runs a test's body in a process of its own, since a process loads one driver and keeps its kernels for ever."""
 
 import ctypes
+import ctypes.util
 import functools
 import logging
 import multiprocessing
 import os
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 SIMULATOR = Path(__file__).parents[1] / "ptxsim" / "run"
+HAS_DRIVER = ctypes.util.find_library("cuda") is not None
 
 # Children are forked from a server that has imported these, which saves each of them seconds.
 _context = multiprocessing.get_context("forkserver")
@@ -36,9 +40,12 @@ def _enter(environment, body, arguments):
 def run_in_processes(count, body, *arguments, env=None):
     """The results of `count` processes that run at once. A value of None in `env` unsets the variable."""
     environment = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
-    pools = [ProcessPoolExecutor(1, _context) for _ in range(count)]
+    # The server's torch may have opened a real driver, which the simulator could then no longer stand in for.
+    afresh = HAS_DRIVER and "PTXSIM_ARCH" in environment
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn") if afresh else _context) for _ in range(count)]
     try:
-        jobs = [pool.submit(_enter, environment, body, arguments) for pool in pools]
+        with patch.dict(os.environ, environment, clear=True) if afresh else nullcontext():
+            jobs = [pool.submit(_enter, environment, body, arguments) for pool in pools]
         return [job.result() for job in jobs]
     finally:
         for pool in pools:

@@ -1,6 +1,5 @@
 """With part of the toolchain missing, a call goes to what can serve it, or says what to install."""
 
-import ctypes.util
 import os
 import platform
 import shutil
@@ -9,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from isolation import Log, run_isolated, simulated
+from isolation import HAS_DRIVER, Log, run_isolated, simulated
 from ramp import ramp, ramp_inputs
 
 import xqa
@@ -40,7 +39,7 @@ def describe_missing_driver():
     return outcomes(), ramp("auto")
 
 
-@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
+@pytest.mark.skipif(HAS_DRIVER, reason="this machine has a driver")
 def test_without_a_driver_the_cpu_serves():
     refusals, value = run_isolated(describe_missing_driver)
     assert all("needs a CUDA device" in refusal for refusal in refusals)
