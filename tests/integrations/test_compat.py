@@ -130,6 +130,14 @@ def test_flash_attn_without_lengths_sees_the_whole_cache():
         ({"rotary_cos": ANGLES}, ValueError, "rotary_sin"),
         ({"cache_batch_idx": LENGTHS, "block_table": TABLE}, ValueError, "cache_batch_idx"),
         ({"num_splits": -1}, ValueError, "num_splits"),
+        ({"cache_seqlens": -1}, ValueError, "cache_seqlens"),
+        ({"cache_seqlens": LENGTHS - 2}, ValueError, "cache_seqlens"),
+        ({"cache_seqlens": [1, 2, 3]}, TypeError, "cache_seqlens"),
+        ({"cache_batch_idx": [0, 1, 2]}, TypeError, "cache_batch_idx"),
+        ({"window_size": 3}, TypeError, "window_size"),
+        ({"softcap": None}, TypeError, "softcap"),
+        ({"rotary_cos": ANGLES[:17], "rotary_sin": ANGLES[:17]}, ValueError, "rotary_cos has 17 positions"),
+        (dict.fromkeys(ROTARY, torch.ones(SLOTS, DIM)), ValueError, "rotary_cos"),
     ],
 )
 def test_flash_attn_refuses_before_writing(wrong, error, name):
@@ -139,6 +147,27 @@ def test_flash_attn_refuses_before_writing(wrong, error, name):
             torch.ones(BATCH, 1, HEADS, DIM), *caches, **{"k": k, "v": v, "cache_seqlens": LENGTHS} | wrong
         )
     assert not caches.any()
+
+
+def full_attention_step(q, cache, lengths):
+    new = q[:, :, :KV_HEADS]
+    return flash_attn_with_kvcache(q, cache[:, 0], cache[:, 1], new, new, cache_seqlens=lengths, **ROTARY)
+
+
+def draft_step(q, cache, lengths):
+    table, mask = torch.arange(q.shape[0])[:, None], lengths.new_full((q.shape[0], 2, 1), 3)
+    return xqa_batch_decode_with_kv_cache(q.flatten(0, 1), cache, q, table, lengths, SLOTS, q_len_per_req=2, mask=mask)
+
+
+@pytest.mark.parametrize("step", [full_attention_step, draft_step])
+def test_the_calls_compile_whole_with_a_dynamic_batch(step):
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
+    for batch, stance in ((3, "default"), (5, "fail_on_recompile")):
+        q, cache = torch.randn(batch, 2, HEADS, DIM), torch.randn(batch, 2, SLOTS, KV_HEADS, DIM)
+        lengths, twin = torch.arange(3, 3 + batch, dtype=torch.int32), cache.clone()
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(q, cache, lengths), step(q, twin, lengths))
+        assert torch.equal(cache, twin)
 
 
 def test_signatures_are_the_libraries_own():
@@ -238,6 +267,7 @@ def test_flashinfer_fp8(dtype, precision):
         ({"kv_layout": "nhd"}, ValueError, "kv_layout"),
         ({"q_len_per_req": 3}, ValueError, "q_len_per_req"),
         ({"mask": None}, ValueError, "mask"),
+        ({"sinks": [0.0] * HEADS}, TypeError, "sinks"),
         ({"mask": torch.ones(BATCH, 2, 1, dtype=torch.uint16)}, ValueError, "mask"),
         ({"out": torch.empty(HEADS, 2 * BATCH, DIM)}, ValueError, "out"),
     ],

@@ -1,11 +1,13 @@
 """FlashAttention 2's `flash_attn_with_kvcache`, served by xqa."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
 
 import xqa
+from xqa.compat._arguments import require_tensors, require_tensors_or_none
 
 __all__ = ["flash_attn_with_kvcache"]
 
@@ -35,6 +37,15 @@ def flash_attn_with_kvcache(
 
     Returns the output, or `(output, lse)` with `lse` as `[batch, heads, q_len]`. See docs/compat.md.
     """
+    require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    require_tensors_or_none(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, alibi_slopes=alibi_slopes)
+    require_tensors_or_none(cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad, block_table=block_table)
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
+    if softcap is None:
+        raise TypeError("softcap must be a float: 0.0 turns it off")
+    if k_cache.dim() != 4:
+        raise ValueError(f"k_cache must be [rows, slots, kv_heads, dim], got {tuple(k_cache.shape)}")
     if q.dim() != 4:
         raise ValueError(f"q must be [batch, q_len, heads, dim], got {tuple(q.shape)}")
     if (k is None) != (v is None):
@@ -48,9 +59,8 @@ def flash_attn_with_kvcache(
 
     batch, q_len = q.shape[:2]
     kv = _cache(k_cache, v_cache, block_table, cache_batch_idx)
-    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    if not isinstance(cache_seqlens, torch.Tensor):
-        cache_seqlens = torch.full((batch,), capacity if cache_seqlens is None else cache_seqlens, device=q.device)
+    capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    cache_seqlens = _cached_lengths(capacity if cache_seqlens is None else cache_seqlens, q)
     seq_lens = cache_seqlens if k is None else cache_seqlens + k.shape[1]
 
     # A side that spans the whole cache counts as unlimited, which matters to where the queries are rotated.
@@ -73,7 +83,8 @@ def flash_attn_with_kvcache(
     if k is None or v is None or (k.shape[1] == q_len and (rope is None or queries_advance)):
         options |= {"k": k, "v": v, "rope": rope}
     else:
-        xqa.explain(q, kv, seq_lens, **options)  # a wrong argument must raise before the cache is written
+        if not torch.compiler.is_compiling():
+            xqa.explain(q, kv, seq_lens, **options)  # a wrong argument must raise before the cache is written
         if rope is not None:
             steps = torch.arange(q_len if queries_advance else 1, device=q.device)
             q = _rotate(q, rope, cache_seqlens[:, None] + steps)
@@ -97,6 +108,23 @@ def _cache(
     return xqa.KVBlockArray(k, v, block_table, layout="NHD")
 
 
+def _can_read(tensor: torch.Tensor) -> bool:
+    """Whether its values can be checked without a synchronisation or a graph break."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def _cached_lengths(lengths: Any, q: torch.Tensor) -> torch.Tensor:
+    if not isinstance(lengths, (torch.Tensor, Integral, torch.SymInt)):
+        raise TypeError(f"cache_seqlens must be an int or a tensor, not {type(lengths).__name__}")
+    if not isinstance(lengths, torch.Tensor):
+        if lengths < 0:
+            raise ValueError(f"cache_seqlens must not be negative, got {lengths}")
+        return torch.full(q.shape[:1], lengths, device=q.device)
+    if _can_read(lengths) and (lengths < 0).any():  # the new tokens would hide it
+        raise ValueError(f"cache_seqlens must not be negative, got {int(lengths.min())}")
+    return lengths
+
+
 def _band_mask(q: torch.Tensor, ahead: int | None) -> torch.Tensor | None:
     """Lets each query see `ahead` of the later ones, or all of them."""
     batch, q_len = q.shape[:2]
@@ -109,7 +137,7 @@ def _band_mask(q: torch.Tensor, ahead: int | None) -> torch.Tensor | None:
 def _shared_slopes(slopes: torch.Tensor | None, batch: int) -> torch.Tensor | None:
     if slopes is None or slopes.dim() != 2:
         return slopes
-    if len(slopes) != batch:
+    if slopes.shape[0] != batch:
         raise ValueError(f"alibi_slopes must be [heads] or [batch, heads], got {tuple(slopes.shape)}")
     if batch > 1 and slopes.stride(0) != 0:
         raise NotImplementedError("alibi_slopes per request are not supported: pass [heads], or an expanded view of it")
@@ -117,7 +145,14 @@ def _shared_slopes(slopes: torch.Tensor | None, batch: int) -> torch.Tensor | No
 
 
 def _rotate(q: torch.Tensor, rope: xqa.Rope, positions: torch.Tensor) -> torch.Tensor:
-    cos, sin = (table[positions][:, :, None].float() for table in (rope.cos, rope.sin))
+    """As in the core, a position outside the tables raises on the CPU, and gives NaN on a GPU."""
+    if rope.cos.dim() != 2 or rope.sin.shape != rope.cos.shape or 2 * rope.cos.shape[1] > q.shape[-1]:
+        raise ValueError("rotary_cos and rotary_sin must be [positions, rotated_dim / 2], within the head dim")
+    inside = positions.clamp(0, len(rope.cos) - 1)
+    outside = (inside != positions)[..., None]
+    if _can_read(outside) and outside.any():
+        raise ValueError(f"rotary_cos has {len(rope.cos)} positions, too few for a query at {int(positions.max())}")
+    cos, sin = (table[inside].float().masked_fill(outside, math.nan)[:, :, None] for table in (rope.cos, rope.sin))
     half = cos.shape[-1]
     if rope.interleaved:
         first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 
 import xqa
+from xqa.compat._arguments import require_tensors, require_tensors_or_none
 
 __all__ = ["xqa_batch_decode_with_kv_cache"]
 
@@ -33,6 +34,8 @@ def xqa_batch_decode_with_kv_cache(
 
     `workspace_buffer`, `max_seq_len` and `enable_pdl` only tune FlashInfer's launch; xqa plans its own.
     """
+    require_tensors(query=query, block_tables=block_tables, seq_lens=seq_lens)
+    require_tensors_or_none(out=out, sinks=sinks, mask=mask, q_cu_seq_lens=q_cu_seq_lens)
     q_len = 1 if q_len_per_req is None else q_len_per_req
     fp8_out = out is not None and out.dtype == torch.float8_e4m3fn
     if kv_cache_sf is not None:
@@ -43,7 +46,7 @@ def xqa_batch_decode_with_kv_cache(
         raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {kv_layout!r}")
     if query.dim() != 3:
         raise ValueError(f"query must be [tokens, heads, dim], got {tuple(query.shape)}")
-    if q_len < 1 or (q_cu_seq_lens is None and len(query) != len(seq_lens) * q_len):
+    if q_len < 1 or (q_cu_seq_lens is None and query.shape[0] != seq_lens.numel() * q_len):
         raise ValueError(f"query has {len(query)} tokens for {len(seq_lens)} requests and q_len_per_req={q_len}")
 
     options: dict[str, Any] = {}
@@ -53,7 +56,7 @@ def xqa_batch_decode_with_kv_cache(
     elif q_len > 1:
         query = query.unflatten(0, (-1, q_len))
     if q_len > 1:
-        options["draft_mask"] = _unpack(mask, q_len, query.shape[:-2].numel(), q_cu_seq_lens)
+        options["draft_mask"] = _unpack(mask, q_len, query.flatten(0, -3).shape[0], q_cu_seq_lens)
 
     # A scale that lives on the device is read at launch, as a cache's scale is.
     scale, k_scale = (1.0, bmm1_scale) if isinstance(bmm1_scale, torch.Tensor) else (bmm1_scale, 1.0)
@@ -67,7 +70,7 @@ def xqa_batch_decode_with_kv_cache(
         scale=scale,
         window=window_left + 1 if window_left >= 0 else None,
         sinks=None if sinks is None else sinks.flatten(),
-        out=None if out is None or fp8_out else out.view(*query.shape[:-1], -1),
+        out=None if out is None or fp8_out else out.view(*query.shape[:-1], out.shape[-1]),
         **options,
     )
     if out is None:
@@ -79,8 +82,10 @@ def xqa_batch_decode_with_kv_cache(
 
 
 def _split(kv_cache: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    if not isinstance(kv_cache, torch.Tensor):
+    if isinstance(kv_cache, (tuple, list)) and len(kv_cache) == 2:
         return kv_cache
+    if not isinstance(kv_cache, torch.Tensor):
+        raise TypeError(f"kv_cache must be a tensor or a pair of them, not this {type(kv_cache).__name__}")
     if kv_cache.dim() != 5 or kv_cache.shape[1] not in (1, 2):
         raise ValueError(f"kv_cache must be a pair, or [pages, 1 or 2, ...] in 5 dimensions, got {kv_cache.shape}")
     return kv_cache[:, 0], kv_cache[:, -1]
@@ -93,7 +98,8 @@ def _signed(lengths: torch.Tensor) -> torch.Tensor:
 def _unpack(mask: torch.Tensor | None, q_len: int, tokens: int, offsets: torch.Tensor | None) -> torch.Tensor:
     """One row of bits per token, least significant first and padded to 32, to bool `[batch, q_len, q_len]`."""
     row_bytes = 4 * -(-q_len // 32)
-    if mask is None or mask.is_floating_point() or mask.dtype == torch.bool or mask.nbytes != tokens * row_bytes:
+    is_bits = mask is not None and not mask.is_floating_point() and mask.dtype != torch.bool
+    if mask is None or not is_bits or mask.numel() * mask.element_size() != tokens * row_bytes:
         raise ValueError(f"mask must hold {row_bytes // 2} uint16 words per token when q_len_per_req is {q_len}")
     rows = mask.contiguous().view(torch.uint8).view(tokens, row_bytes)
     bit = torch.arange(q_len, device=mask.device)
