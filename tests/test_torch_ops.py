@@ -1,11 +1,14 @@
 """The ops under opcheck, autograd, tracing and torch.compile."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
 from support import assert_means, ramp_cache, zero_queries
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xqa
@@ -54,6 +57,26 @@ def test_forward_works_with_grad_and_backward_raises(learned, backend):
     assert_means(out.detach(), [1, 2])
     with pytest.raises(RuntimeError, match="no backward pass"):
         out.sum().backward()
+
+
+def test_forward_mode_raises_rather_than_give_a_zero_tangent():
+    q, kv, lengths = inputs([3, 5])
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: xqa.decode_attention(q, kv, lengths), (q,), (q + 1,))
+    with forward_ad.dual_level():
+        assert_means(xqa.decode_attention(q, kv, lengths), [1, 2])
+        with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+            xqa.decode_attention(forward_ad.make_dual(q, q + 1), kv, lengths)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda kv: pickle.loads(pickle.dumps(kv))])
+def test_a_compiled_call_writes_a_duplicated_cache(duplicate):
+    pool, new = torch.zeros(2, 1, 4, 1, 8), torch.ones(1, 1, 8)
+    kv = duplicate(xqa.KVLinearBuffer(*pool, layout="NHD"))
+    torch.compile(xqa.append_kv, backend="aot_eager", fullgraph=True)(kv, new, 2 * new, torch.tensor([3]))
+    assert kv.k[0, :, 0, 0].tolist() == [0, 0, 1, 0]
+    assert kv.v[0, :, 0, 0].tolist() == [0, 0, 2, 0]
+    assert not pool.any()
 
 
 def test_out_does_not_go_with_grad():

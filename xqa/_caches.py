@@ -32,11 +32,22 @@ class KVCache:
             raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
         self._k = require_array("k", k)
         self._v = require_array("v", v)
-        self._v_in_pool = pool_view(v)
-        self._k_in_pool = pool_view(k, even_if_whole=self._v_in_pool is not None)  # V may be a slice of K
         self.layout = layout
         self.k_scale = k_scale
         self.v_scale = v_scale
+        self._find_pools()
+
+    def _find_pools(self) -> None:
+        self._v_in_pool = pool_view(self._v)
+        self._k_in_pool = pool_view(self._k, even_if_whole=self._v_in_pool is not None)  # V may be a slice of K
+
+    def __getstate__(self) -> dict[str, Any]:
+        """pickle would make the pools separate copies, which a compiled call would then write in place of K and V."""
+        return {name: value for name, value in vars(self).items() if not name.endswith("_in_pool")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find_pools()
 
     @property
     def k(self) -> Array:

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -38,7 +39,7 @@ def can_skip_dispatcher(call: Call) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _are_functorch_transforms_active())
-        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled())
+        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled() or forward_ad._current_level >= 0)
         and reader.is_plain(call, torch.is_grad_enabled())
         and not call.k_cache.is_meta
     )

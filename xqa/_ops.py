@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from xqa._call import Call, empty_lse, empty_out
 from xqa._compile import writable
@@ -28,6 +29,10 @@ _library = torch.library.Library("xqa", "DEF")
 
 def _requires_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
 class _Op:
@@ -83,6 +88,8 @@ class _Op:
         call = self._parse(arguments)
         if can_skip_dispatcher(call):
             results = self._execute(call, **options)
+        elif forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
         elif torch.is_grad_enabled() and call.q is not None and any(map(_requires_grad, arguments)):
             if not self.functional:
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
