@@ -11,7 +11,7 @@ import torch
 
 import xqa
 from benchmarks import contenders, peers, report, scaling, targets
-from benchmarks.floor import make_probes
+from benchmarks.floor import BANDWIDTH, Probe, make_probes
 from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS, Inputs, Workload
 
@@ -80,9 +80,10 @@ def choose_contenders(options: argparse.Namespace, dtype: torch.dtype) -> list[c
     return [*ours, *contenders.kernel_contenders(dtype, kernels), *peers.gpu_peers(dtype, optional)]
 
 
-def measure_scaling(dtype: torch.dtype, rounds: int) -> dict[str, dict[str, float]]:
+def measure_scaling(dtype: torch.dtype, bandwidth: Probe, rounds: int) -> dict[str, dict]:
+    speedups = {name: scaling.thread_speedup(WORKLOADS[name], dtype, bandwidth, rounds) for name in ("long", "ragged")}
     return {
-        "thread_speedup": {name: scaling.thread_speedup(WORKLOADS[name], dtype, rounds) for name in ("long", "ragged")},
+        "thread_speedup": speedups,
         "ten_times_the_length": scaling.length_scaling(WORKLOADS["long"], dtype, rounds),
         "tiny_call_seconds": scaling.tiny_call(dtype, rounds),
     }
@@ -106,7 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     record = {"hardware": title, "torch": torch.__version__, "results": [asdict(result) for result in results]}
     held = list(targets.gpu_targets(results) if device.type == "cuda" else targets.cpu_targets(results))
     if device.type == "cpu" and options.whole_grid:
-        record["scaling"] = measure_scaling(dtype, options.rounds)
+        record["scaling"] = measure_scaling(dtype, probes[BANDWIDTH], options.rounds)
         held += targets.scaling_targets(record["scaling"], torch.get_num_threads())
     record["targets"] = [asdict(target) | {"reached": target.reached} for target in held]
     print(f"\ntargets\n{report.verdicts(held)}")

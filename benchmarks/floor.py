@@ -64,7 +64,7 @@ def native_probes(dtype: torch.dtype, read_bytes: int) -> dict[str, Probe]:
         ones, offsets = torch.ones(blocks * BLOCK_BYTES // 4), torch.cat([order, order[:1]]) * BLOCK_BYTES
 
         def read() -> float:
-            return library.sumRuns(ones.data_ptr(), offsets.data_ptr(), blocks, BLOCK_BYTES, threads)
+            return library.sumRuns(ones.data_ptr(), offsets.data_ptr(), blocks, BLOCK_BYTES, torch.get_num_threads())
 
         return require_result(Probe(read, ones.nbytes), len(ones))
 

@@ -10,13 +10,16 @@ from pathlib import Path
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import xqa
 from benchmarks.contenders import xqa_contenders
+from benchmarks.floor import Probe
 from benchmarks.measure import Timer, checked_timer, interleave, wall_timer
 from benchmarks.workloads import Inputs, Workload
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", 8, 2, 64, (16,))
 TINY_CALLS = 1000
+WARM_BLOCKS = 4  # few enough to stay in a core's own cache
 
 
 @contextmanager
@@ -33,12 +36,24 @@ def medians(timers: list[Timer], rounds: int) -> list[float]:
     return [statistics.median(samples) for samples in interleave(timers, rounds)]
 
 
-def thread_speedup(workload: Workload, dtype: torch.dtype, rounds: int) -> float:
-    """Of all threads over one."""
+def on_threads(count: int, timer: Timer) -> float:
+    with threads(count):
+        return timer()
+
+
+def thread_speedup(workload: Workload, dtype: torch.dtype, bandwidth: Probe, rounds: int) -> dict[str, float]:
+    """Of all threads over one. Where cores share their way to memory, the last two tell that from a poor split."""
     headline, inputs = xqa_contenders(dtype)[0], Inputs(workload, CPU, dtype)
-    contenders = [replace(headline, setting=partial(threads, count)) for count in (1, torch.get_num_threads())]
-    alone, together = medians([checked_timer(contender, inputs)[0] for contender in contenders], rounds)
-    return alone / together
+    q, kv, seq_lens = headline.prepare(inputs).call.args
+    few_blocks = xqa.KVBlockArray(kv.k, kv.v, kv.block_table % WARM_BLOCKS, layout="HND")
+    timers = {
+        "cold": checked_timer(headline, inputs)[0],
+        "warm": wall_timer([partial(xqa.decode_attention, q, few_blocks, seq_lens)]),
+        "bandwidth": wall_timer([bandwidth.call]),
+    }
+    counts = (1, torch.get_num_threads())
+    times = medians([partial(on_threads, count, timer) for timer in timers.values() for count in counts], rounds)
+    return {name: alone / together for name, alone, together in zip(timers, times[::2], times[1::2], strict=True)}
 
 
 def peak_resident_bytes() -> int:

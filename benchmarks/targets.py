@@ -57,9 +57,10 @@ def cpu_targets(results: list[Result]) -> Iterator[Target]:
         yield from worst(f"speed of {variant} over {HEADLINE} where memory is the limit", ratios, 1)
 
 
-def scaling_targets(scaling: dict[str, dict[str, float]], threads: int) -> Iterator[Target]:
+def scaling_targets(scaling: dict[str, dict], threads: int) -> Iterator[Target]:
     for name, speedup in scaling["thread_speedup"].items():
-        yield Target(f"speed of {threads} threads over one ({name})", speedup, 0.9 * threads)
+        context = f"{speedup['warm']:.2f} from a warm cache, {speedup['bandwidth']:.2f} for the bandwidth probe"
+        yield Target(f"speed of {threads} threads over one on {name} ({context})", speedup["cold"], 0.9 * threads)
     length, tiny = scaling["ten_times_the_length"], scaling["tiny_call_seconds"]
     yield Target("time of ten times the length", length["time_ratio"], 11, at_most=True)
     yield Target("MiB of memory added by ten times the length", length["extra_bytes"] / 2**20, 1, at_most=True)
