@@ -1,7 +1,6 @@
 """FlashAttention 2's `flash_attn_with_kvcache`, served by xqa."""
 
 import math
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -114,9 +113,9 @@ def _can_read(tensor: torch.Tensor) -> bool:
 
 
 def _cached_lengths(lengths: Any, q: torch.Tensor) -> torch.Tensor:
-    if not isinstance(lengths, (torch.Tensor, Integral, torch.SymInt)):
-        raise TypeError(f"cache_seqlens must be an int or a tensor, not {type(lengths).__name__}")
     if not isinstance(lengths, torch.Tensor):
+        if not (isinstance(lengths, int) or hasattr(lengths, "__index__")):
+            raise TypeError(f"cache_seqlens must be an int or a tensor, not {type(lengths).__name__}")
         if lengths < 0:
             raise ValueError(f"cache_seqlens must not be negative, got {lengths}")
         return torch.full(q.shape[:1], lengths, device=q.device)
