@@ -44,6 +44,8 @@ def decode_attention(
     """
     _refuse_what_sharding_breaks(q, kv, options)
     shape = (*q.shape[:-1], kv.v.shape[-1])
+    if out is not None and not isinstance(out, torch.Tensor):
+        raise TypeError(f"out must be a torch.Tensor, got {type(out).__name__}")
     if out is not None and (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device):
         raise ValueError(f"out must have shape {shape} and the dtype and device of q")
     rank = dist.get_rank(group)
@@ -55,7 +57,7 @@ def decode_attention(
     states = state.new_empty(dist.get_world_size(group), *state.shape)
     try:
         state[..., :-1], state[..., -1] = xqa.decode_attention(
-            q, kv, seq_lens, sinks=sinks if rank == 0 else None, return_lse=True, **options
+            q, kv, seq_lens, sinks=sinks if rank == 0 else None, out=out, return_lse=True, **options
         )
     finally:  # a rank whose shard is wrong raises, and the others get NaN rather than wait for ever
         dist.all_gather(list(states.unbind()), state, group=group)

@@ -58,6 +58,10 @@ def run_rank(rank, folder):
         results["one wrong shard"] = out
     except ValueError as error:
         results["one wrong shard"] = str(error)
+    try:
+        xqa.distributed.decode_attention(q, kv, LENGTHS, out=v.view(-1)[:128].view(4, 4, 8))
+    except ValueError as error:
+        results["out in the cache"] = str(error), torch.equal(v, problem()[2])
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -107,6 +111,12 @@ def test_what_sharding_would_get_wrong_is_refused(options):
     q, k, v = problem()
     with pytest.raises(ValueError, match=f"^{next(iter(options))} "):
         xqa.distributed.decode_attention(**{"q": q, "kv": shard(k, v, 0, 40, False), "seq_lens": LENGTHS} | options)
+
+
+def test_out_may_not_overlap_the_cache(results):
+    for result in results:
+        message, cache_is_untouched = result["out in the cache"]
+        assert message.startswith("out ") and cache_is_untouched
 
 
 def test_a_cyclic_shard_is_refused():
