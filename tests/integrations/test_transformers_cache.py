@@ -113,3 +113,15 @@ def test_another_batch_size_is_refused(form):
 def test_wrong_arguments_are_named(wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         XQACache(**{"config": CONFIG} | wrong)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_a_cache_filled_in_inference_mode_goes_on_outside_it(form):
+    cache, stock = XQACache(CONFIG, **form), DynamicCache(config=CONFIG)
+    prompt, token = states(2, 7), states(2, 1)
+    for each in (cache, stock):
+        with torch.inference_mode():
+            each.update(*prompt, 0)
+        each.reorder_cache(torch.tensor([1, 1]))
+        each.update(*token, 0)
+    assert_holds(cache, stock, TOLERANCE[form.get("dtype")])

@@ -89,6 +89,7 @@ class StoredLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1
 
+    @torch.inference_mode(False)  # a cache that was filled in inference mode may be continued outside it
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device
         empty = [states[:, :, :0].to(self.storage_dtype or self.dtype) for states in (key_states, value_states)]
@@ -149,6 +150,7 @@ class StoredLayer(CacheLayerMixin):
     def _lazy(self, part: str) -> LazyStates:
         return LazyStates(self._kv, part, self._batch, self._length, self.dtype)
 
+    @torch.inference_mode(False)
     def _allocate(self, k: torch.Tensor, v: torch.Tensor, needed: int) -> None:
         """Starts new storage for at least `needed` tokens, holding the stored values `k` and `v`."""
         self._batch, self._slots = len(k), with_room(needed, self.capacity)
