@@ -199,6 +199,11 @@ def test_generate_appends_in_place(xqa_calls):
     assert len({call["kv"].k.data_ptr() for call in xqa_calls}) == 2
 
 
+def test_a_layer_with_a_position_bias_is_not_reported_as_served():
+    config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=4)
+    assert not any(enable(transformers.T5ForConditionalGeneration(config)).values())
+
+
 def test_report_says_what_was_left_and_why(xqa_calls):
     torch.manual_seed(0)
     sizes = {

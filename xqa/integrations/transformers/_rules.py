@@ -40,6 +40,8 @@ class LayerRule:
             return Verdict(False, "its model has attention arithmetic of its own")
         if hasattr(layer, "indexer"):
             return Verdict(False, "it attends to a sparse choice of tokens")
+        if "position_bias" in _local_names_of_forward(layer):
+            return Verdict(False, "it adds a learned position bias to its logits")
         head_dim = getattr(layer, "head_dim", None)
         if isinstance(head_dim, int) and (head_dim > 512 or (head_dim % 8 and model.device.type != "cpu")):
             return Verdict(False, f"xqa has no {model.device.type} kernel for its head dim, {head_dim}")
@@ -108,3 +110,8 @@ def _globals_of_forward(layer: nn.Module) -> dict[str, Any]:
     if not inspect.isfunction(forward):
         return {}
     return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
+
+
+def _local_names_of_forward(layer: nn.Module) -> tuple[str, ...]:
+    forward = inspect.unwrap(type(layer).forward)
+    return forward.__code__.co_varnames if inspect.isfunction(forward) else ()
