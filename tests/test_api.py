@@ -20,9 +20,9 @@ def arguments():
     return zero_queries(1), ramp_cache([5]), torch.tensor([5])
 
 
-@pytest.mark.parametrize("page", ["api", "options", "limits"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/options.md", "docs/limits.md"])
 def test_manual(page):
-    run_examples(f"docs/{page}.md")
+    run_examples(page)
 
 
 def test_caches_keep_the_callers_tensors():

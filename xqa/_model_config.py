@@ -10,16 +10,25 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
-_HEADS = ("decoder_attention_heads", "num_attention_heads", "attention_heads", "n_head", "n_heads", "num_heads")
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder", "decoder_config")
+_HEADS = (
+    "decoder_attention_heads",
+    "decoder_num_attention_heads",
+    "num_attention_heads",
+    "attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+)
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads")
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
-_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim")
+_HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim", "embed_dim")
 
 # What transformers assumes for a key that these models' files often leave out.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 _DEFAULTS: dict[str, Config] = {
     "bloom": {"alibi": True},
+    "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1},
     "gemma": {"head_dim": 256},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 50.0},
     "gemma3_text": _GEMMA,
@@ -110,6 +119,8 @@ def _layer_overrides(config: Config) -> list[Config]:
         "num_global_key_value_heads": "num_key_value_heads",
     }
     windowed = {key.removeprefix("swa_"): value for key, value in config.items() if key.startswith("swa_")}
+    if config.get("model_type") == "mimo_v2_flash":  # its windowed layers have twice the KV heads
+        windowed.setdefault("num_key_value_heads", 2 * _required(config, *_KV_HEADS))
     full = {plain: config[key] for key, plain in spellings.items() if config.get(key) is not None}
     per_layer = config.get("per_layer_config")
     listed = per_layer.values() if isinstance(per_layer, Mapping) else ()
@@ -140,7 +151,8 @@ def _layers_of(config: Config) -> list[LayerShape]:
     grouped = _count(config, "multi_query_group_num") if config.get("multi_query_attention") else None
     kv_heads = 1 if multi_query else grouped or _count(config, *_KV_HEADS) or heads
     value_dim = _count(config, "v_head_dim") or head_dim
-    return [LayerShape(heads, kv_heads, head_dim, value_dim, softcap=softcap, alibi=alibi)]
+    keys_are_values = config.get("model_type") == "deepseek_v4"
+    return [LayerShape(heads, kv_heads, head_dim, value_dim, keys_are_values, softcap, alibi)]
 
 
 def _count(config: Config, *keys: str, minimum: int = 1) -> int | None:
