@@ -50,12 +50,12 @@ for_each_kernel() {
 }
 
 for_each_kernel "kernel tests" 70 "${pytest[@]}" "$root/tests" -m kernels --impl precompiled --impl jit
-for_each_kernel "graphs, streams, CuPy" 50 "${pytest[@]}" "$root/tests/runtime" -k "real or cupy"
+for_each_kernel "graphs, streams, CuPy" 50 "${pytest[@]}" "$root/tests/cuda" -k "real or cupy"
 for tool in memcheck racecheck synccheck; do
   for_each_kernel $tool 30 "${sanitize[@]}" --tool $tool python3 "$root/tests/sanitizer_cases.py" cuda
 done
 limited "auto and the PyTorch implementation" 60 "${pytest[@]}" "$root/tests" -m kernels --impl auto --impl torch
-limited "torch ops, DLPack, bad arguments" 60 "${pytest[@]}" "$root"/tests/test_{torch_ops,dlpack,bad_arguments}.py
+limited "torch ops, DLPack, bad arguments" 60 "${pytest[@]}" "$root"/tests/{api/test_{torch_ops,dlpack},runner/test_bad_arguments}.py
 
 deadline=470
 limited "demo" 20 python3 "$root/scripts/demo.py"

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from isolation import HAS_DRIVER, Log, run_isolated, simulated
-from ramp import ramp, ramp_inputs
+from support.isolation import HAS_DRIVER, Log, run_isolated, simulated
+from support.ramp import ramp, ramp_inputs
 
 import xqa
 from xqa import _C, _nvrtc, _toolchain
@@ -139,7 +139,7 @@ def test_tuning_overrides_the_table_until_it_is_reset():
 
 
 def python(code, *, launcher=(), **options):
-    prelude = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+    prelude = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n"
     command = [*launcher, sys.executable, "-c", prelude + code]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout.split()
 
@@ -149,7 +149,7 @@ def test_import_opens_no_cuda_library_and_a_forked_child_can_launch():
 import os, torch
 libraries = lambda: {line.split()[-1] for line in open("/proc/self/maps") if "libcuda" in line or "nvrtc" in line}
 before = libraries()
-import xqa, ramp
+from support import ramp
 print(libraries() == before, flush=True)
 if os.fork() == 0:
     print(ramp.ramp("precompiled"))
@@ -162,7 +162,9 @@ else:
 def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_path):
     installed = Path(xqa.__file__).parent
     shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
-    code = "import xqa, xqa.compat, ramp; print(xqa.__file__, xqa.compat.__file__, ramp.ramp('cpu'))"
+    code = (
+        "import xqa, xqa.compat; from support import ramp; print(xqa.__file__, xqa.compat.__file__, ramp.ramp('cpu'))"
+    )
     output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
     assert " ".join(output) == f"{installed / '__init__.py'} {installed / 'compat' / '__init__.py'} 2.0"
 

@@ -4,8 +4,8 @@ import re
 import shutil
 
 import pytest
-from isolation import run_isolated, simulated
 from support import Problem
+from support.isolation import run_isolated, simulated
 
 from xqa import _C, _toolchain
 

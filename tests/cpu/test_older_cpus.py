@@ -17,8 +17,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(("model", "isa"), [("Haswell", "avx2"), ("Nehalem", "portable")])
 def test_no_illegal_instruction(model, isa):
     # Without NumPy, whose BLAS may be set to the real CPU's instructions.
-    code = "import runpy, sys; sys.modules['numpy'] = None; runpy.run_module('ramp', run_name='__main__')"
+    code = "import runpy, sys; sys.modules['numpy'] = None; runpy.run_module('support.ramp', run_name='__main__')"
     command = ["qemu-x86_64", "-cpu", model, sys.executable, "-c", code]
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "XQA_CPU_ISA": ""}
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "XQA_CPU_ISA": ""}
     output = subprocess.run(command, env=env, capture_output=True, text=True)
     assert output.stdout.split() == [isa, "2.0", "2.0", "2.0"], output.stderr

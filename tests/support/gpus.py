@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from isolation import run_isolated, simulated
+
+from support.isolation import run_isolated, simulated
 
 
 class Gpu:

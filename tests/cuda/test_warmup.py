@@ -9,9 +9,9 @@ from io import StringIO
 
 import pytest
 import torch
-from isolation import Log, run_isolated, simulated
-from ramp import ramp_inputs, value_of_each
 from support import run_examples
+from support.isolation import Log, run_isolated, simulated
+from support.ramp import ramp_inputs, value_of_each
 
 import xqa
 from xqa import _C, _cli, _warmup

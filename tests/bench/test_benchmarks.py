@@ -13,7 +13,7 @@ import torch
 import xqa
 from xqa.compat import flash_attn, flashinfer
 
-sys.path.append(str(Path(__file__).parents[1]))  # last, so that an installed xqa still comes first
+sys.path.append(str(Path(__file__).parents[2]))  # last, so that an installed xqa still comes first
 
 from benchmarks import __main__ as command
 from benchmarks import contenders, floor, measure, peers, report, targets

@@ -1,7 +1,7 @@
 """CuPy arrays on a real GPU."""
 
 import pytest
-from gpus import needs_gpus
+from support.gpus import needs_gpus
 
 import xqa
 

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 
 import torch
-from isolation import run_isolated, simulated
+from support.isolation import run_isolated, simulated
 
 import xqa
 

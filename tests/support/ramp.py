@@ -1,9 +1,9 @@
 """K = 0 and V[t] = t, so that attention over n tokens gives exactly (n - 1) / 2."""
 
 import torch
-from isolation import Log
 
 import xqa
+from support.isolation import Log
 
 
 def ramp_inputs(lengths, *, slots=16, heads=1, kv_heads=1, dim=64, q_len=1, device="cpu", dtype=torch.bfloat16):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpus import RealGpu, SimulatedGpu, needs_gpus, on_each_gpu
-from isolation import Log
-from ramp import ramp_inputs, value_of_each
+from support.gpus import RealGpu, SimulatedGpu, needs_gpus, on_each_gpu
+from support.isolation import Log
+from support.ramp import ramp_inputs, value_of_each
 
 import xqa
 

@@ -10,8 +10,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import pytest
-from isolation import Log, run_in_processes, run_isolated, simulated
-from ramp import logged_ramp, ramp
+from support.isolation import Log, run_in_processes, run_isolated, simulated
+from support.ramp import logged_ramp, ramp
 
 from xqa import _C, _cli, _nvrtc, _toolchain
 
