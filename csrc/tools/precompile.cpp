@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <fstream>
 #include <future>
 #include <iostream>
 #include <set>
+#include <sstream>
 #include <thread>
 #include <vector>
 
@@ -18,9 +20,28 @@ namespace {
 namespace fs = std::filesystem;
 using namespace xqa::detail;
 
-std::vector<KernelSpec> specsFor(const Nvrtc& nvrtc) {
+// All, unless XQA_CUDA_ARCHS lists some, as in "80,90".
+std::vector<int> chosenArchs() {
+  const char* value = std::getenv("XQA_CUDA_ARCHS");
+  if (value == nullptr || *value == 0) return {kPrecompiledArchs.begin(), kPrecompiledArchs.end()};
+  std::vector<int> archs;
+  std::istringstream list(value);
+  for (std::string name; std::getline(list, name, ',');) {
+    const auto* arch = std::find_if(kPrecompiledArchs.begin(), kPrecompiledArchs.end(),
+                                    [&](int known) { return name == std::to_string(known); });
+    if (arch == kPrecompiledArchs.end()) {
+      std::string message = "XQA_CUDA_ARCHS has '" + name + "', but must be some of these, with commas between:";
+      for (const int known : kPrecompiledArchs) message += " " + std::to_string(known);
+      throw std::invalid_argument(message);
+    }
+    archs.push_back(*arch);
+  }
+  return archs;
+}
+
+std::vector<KernelSpec> specsFor(const Nvrtc& nvrtc, const std::vector<int>& archs) {
   std::vector<KernelSpec> specs;
-  for (const int arch : kPrecompiledArchs) {
+  for (const int arch : archs) {
     if (nvrtc.supports(arch)) {
       for (const KernelSpec& spec : precompiledSpecs(arch)) specs.push_back(spec);
     } else {
@@ -52,6 +73,7 @@ void compileInParallel(const Nvrtc& nvrtc, const std::vector<KernelSpec>& specs)
 }
 
 void precompile(const std::string& library, const fs::path& sourceDir, const fs::path& cubinDir) {
+  const std::vector<int> archs = chosenArchs();
   xqa::setToolchain({cubinDir, sourceDir, {}, nullptr});
   fs::create_directories(cubinDir);
   const Nvrtc* nvrtc = Nvrtc::find(library);
@@ -67,7 +89,7 @@ void precompile(const std::string& library, const fs::path& sourceDir, const fs:
 
   std::set<fs::path> wanted;
   std::vector<KernelSpec> stale;
-  for (const KernelSpec& spec : specsFor(*nvrtc)) {
+  for (const KernelSpec& spec : specsFor(*nvrtc, archs)) {
     const fs::path path = precompiledPath(spec);
     if (wanted.insert(path).second && !readCubin(path)) stale.push_back(spec);
   }
