@@ -1,1 +1,1 @@
-"""xqa beside its peers and the hardware's floor. Run `python -m benchmarks --help` in the checkout."""
+"""Benchmarks of whole models. `python -m benchmarks` runs the microbenchmarks, as `xqa bench` does."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import xqa
-from xqa import _C, _toolchain
+from xqa import _C, _bench, _toolchain
 
 # An entry, or what a killed writer left of one. XQA_CACHE_DIR may hold the user's other files.
 _CACHE_FILE = re.compile(r"\w+\.sm_\w+\.[0-9a-f]{32}\.cubin(\.\w{6})?")
@@ -53,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     shapes.add_argument("--value-dim", type=int, metavar="N", help="default: --head-dim")
     shapes.add_argument("--softcap", action="store_true", help="the calls pass softcap")
     shapes.add_argument("--alibi", action="store_true", help="the calls pass alibi_slopes")
+
+    bench = commands.add_parser("bench", help="time xqa beside its peers and the hardware's floor")
+    bench.set_defaults(command=lambda **options: _bench.run(argparse.Namespace(**options)))
+    _bench.add_arguments(bench)
 
     commands.add_parser("info", help="show devices, driver, NVRTC, kernels and cache").set_defaults(command=_info)
 

@@ -2,22 +2,17 @@
 
 import json
 import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import xqa
+from xqa import _cli
+from xqa._bench import contenders, floor, measure, peers, report, targets
+from xqa._bench.workloads import WORKLOADS, Inputs, Workload
 from xqa.compat import flash_attn, flashinfer
-
-sys.path.append(str(Path(__file__).parents[2]))  # last, so that an installed xqa still comes first
-
-from benchmarks import __main__ as command
-from benchmarks import contenders, floor, measure, peers, report, targets
-from benchmarks.workloads import WORKLOADS, Inputs, Workload
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 SINGLE = Workload("ragged", 8, 2, 64, (150, 20, 20))
@@ -37,7 +32,9 @@ def error_of(contender, inputs):
 
 
 def run_command(folder, *arguments):
-    command.main(["--device", "cpu", "--rounds", "1", "--no-optional-peers", "--out", str(folder), *arguments])
+    assert not _cli.main(
+        ["bench", "--device", "cpu", "--rounds", "1", "--no-optional-peers", "--out", str(folder), *arguments]
+    )
     return json.loads((folder / "cpu.json").read_text())
 
 
@@ -63,7 +60,7 @@ def test_a_shape_from_flags_and_no_compiler(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("arguments", [["--heads", "7"], ["--length", "0"], ["--sweep"], ["--workload", "none"]])
 def test_wrong_flags_are_refused(arguments, tmp_path, capsys):
-    with pytest.raises(SystemExit):
+    with pytest.raises((SystemExit, AssertionError)):
         run_command(tmp_path, *arguments)
     assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
 

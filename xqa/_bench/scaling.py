@@ -11,10 +11,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import xqa
-from benchmarks.contenders import xqa_contenders
-from benchmarks.floor import Probe
-from benchmarks.measure import Timer, checked_timer, interleave, wall_timer
-from benchmarks.workloads import Inputs, Workload
+from xqa._bench.contenders import xqa_contenders
+from xqa._bench.floor import Probe
+from xqa._bench.measure import Timer, checked_timer, interleave, wall_timer
+from xqa._bench.workloads import Inputs, Workload
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", 8, 2, 64, (16,))

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks.contenders import CACHES, HEADLINE
-from benchmarks.measure import Result
-from benchmarks.peers import FLASHINFER_XQA, FOLDED_SDPA, VLLM
+from xqa._bench.contenders import CACHES, HEADLINE
+from xqa._bench.measure import Result
+from xqa._bench.peers import FLASHINFER_XQA, FOLDED_SDPA, VLLM
 
 LARGE_SECONDS = 50e-6  # a GPU workload whose floor is below this measures latency
 

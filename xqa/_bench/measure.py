@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import torch
 
 import xqa
-from benchmarks.contenders import Contender
-from benchmarks.floor import BANDWIDTH, PEAK_RATE, Probe, cold_bytes
-from benchmarks.workloads import Inputs, Workload
+from xqa._bench.contenders import Contender
+from xqa._bench.floor import BANDWIDTH, PEAK_RATE, Probe, cold_bytes
+from xqa._bench.workloads import Inputs, Workload
 
 TOLERANCE = 0.01
 PEER_TOLERANCE = 0.1  # some round queries and weights to FP8; the table shows each one's error

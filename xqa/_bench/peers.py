@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from benchmarks.contenders import Contender, Prepared
-from benchmarks.workloads import FP8, Inputs, scale_of
+from xqa._bench.contenders import Contender, Prepared
+from xqa._bench.workloads import FP8, Inputs, scale_of
 
 FOLDED_SDPA, VLLM, FLASHINFER_XQA = "SDPA", "vLLM", "FlashInfer XQA"
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.contenders import HEADLINE
-from benchmarks.floor import BANDWIDTH, PEAK_RATE, SHUFFLED_BANDWIDTH
-from benchmarks.measure import Result, Row
-from benchmarks.targets import Target
+from xqa._bench.contenders import HEADLINE
+from xqa._bench.floor import BANDWIDTH, PEAK_RATE, SHUFFLED_BANDWIDTH
+from xqa._bench.measure import Result, Row
+from xqa._bench.targets import Target
 
 
 def shown_rows(result: Result) -> list[Row]:

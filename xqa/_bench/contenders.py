@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from benchmarks.workloads import FP8, Inputs, scale_of
+from xqa._bench.workloads import FP8, Inputs, scale_of
 
 BLOCK_SIZE = 16
 HEADLINE = "paged HND"
