@@ -120,7 +120,8 @@ class Gpu:
         self.file.write(library_bytes())
         self.file.flush()
         self.library = ctypes.CDLL(self.file.name)
-        settings = {"ARCH": arch, "DEVICES": devices, "DRIVER_VERSION": version, "SEED": 0, "REPORT": ""}
+        settings = {"ARCH": arch, "DEVICES": devices, "DRIVER_VERSION": version}
+        settings |= {"SEED": 0, "REPORT": "", "REFUSE_TENSOR_MAPS": 0}
         with mock.patch.dict(os.environ, {f"PTXSIM_{name}": str(value) for name, value in settings.items()}):
             self.cuInit(0)
         self.contexts = [self.create(self.cuDevicePrimaryCtxRetain, device) for device in range(devices)]

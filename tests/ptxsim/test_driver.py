@@ -237,6 +237,27 @@ def test_tensor_map_needs_aligned_strides_and_hopper():
         TensorMap(gpu("sm_89"), zeros((16, 64), np.float16), [8, 64])
 
 
+def test_tensor_maps_can_be_refused():
+    device, tensor = Gpu("sm_90"), zeros((16, 64), np.float16)
+    device.library.ptxsimRefuseTensorMaps(1)
+    with refused("INVALID_VALUE.*refuse every tensor map"):
+        TensorMap(device, tensor, [8, 64])
+    device.library.ptxsimRefuseTensorMaps(0)
+    TensorMap(device, tensor, [8, 64])
+
+
+def test_run_can_refuse_tensor_maps():
+    script = """if True:
+        from ctypes import *
+        cuda, context = CDLL("libcuda.so.1"), c_void_p()
+        cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(byref(context), 0); cuda.cuCtxSetCurrent(context)
+        room = create_string_buffer(256); place = c_void_p(addressof(room) // 64 * 64 + 64)
+        sizes, box, steps = byref(c_uint64(16)), byref(c_uint(16)), byref(c_uint(1))
+        raise SystemExit(10 + cuda.cuTensorMapEncodeTiled(place, 0, 1, place, sizes, None, box, steps, 0, 0, 0, 0))"""
+    for flags, result in ([], 0), (["--refuse-tensor-maps"], 1):
+        assert subprocess.call([RUN, *flags, "--arch", "sm_90", sys.executable, "-c", script]) == 10 + result
+
+
 def test_run_passes_its_options_on_from_any_folder(tmp_path):
     script = """if True:
         from ctypes import *

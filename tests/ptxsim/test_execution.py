@@ -257,8 +257,7 @@ def report(tmp_path):
 def test_report_counts_sectors(report):
     body = "const int value = in[t * (blockIdx.x ? 16 : 1)]; if (t == 0 || value < 0) out[blockIdx.x] = value;"
     line = report(body, grid=2, shared=48)
-    del line["warp_instructions"]
-    assert line == {
+    expected = {
         "kernel": "kernel",
         "grid": [2, 1, 1],
         "block": [64, 1, 1],
@@ -268,6 +267,7 @@ def test_report_counts_sectors(report):
         "shared_bank_conflicts": 0,
         "block_read_bytes": [256, 2048],
     }
+    assert {field: line[field] for field in expected} == expected
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,32 @@
-// Counts a launch's memory traffic for --report.
+// What --report counts, and the part of it that is memory traffic.
 #pragma once
+
+#include <optional>
+#include <tuple>
 
 #include "base.h"
 
 namespace ptxsim {
+
+// How far a warp has come.
+struct Progress {
+  u32 round_trips = 0;
+  u64 instructions = 0;
+
+  bool operator<(const Progress& other) const {
+    return std::tie(round_trips, instructions) < std::tie(other.round_trips, other.instructions);
+  }
+};
 
 struct Counts {
   u64 warp_instructions = 0;
   u64 global_read_bytes = 0;
   u64 global_write_bytes = 0;
   u64 shared_bank_conflicts = 0;
-  std::vector<u64> block_read_bytes;
+  std::vector<u64> block_read_bytes, block_copied_bytes, block_warp_instructions;
+  std::vector<u64> opcodes;  // As Kernel::mnemonics.
+  u32 round_trips = 0;
+  std::optional<Progress> before_first_copy;
 };
 
 // Gathers the accesses of one warp instruction, since sectors and banks are shared between its lanes.

@@ -139,6 +139,7 @@ PTXSIM_EXPORT Result cuTensorMapEncodeTiled(void* encoded, u32 type, u32 rank, v
     constexpr u32 kFirstFloat = 6;
     currentContext();
     if (driver().architecture.number < 90) fail(Result::kNotSupported, "tensor maps need compute capability 9.0");
+    require(!driver().refuses_tensor_maps, "the simulator was told to refuse every tensor map");
     require(reinterpret_cast<u64>(encoded) % TensorMap::kAlignment == 0, "the tensor map must be 64-byte aligned");
     require(type < kElementBytes.size(), "this data type is not simulated");
     require(interleave == 0 && swizzle_mode <= 3, "this interleave or swizzle is not simulated");

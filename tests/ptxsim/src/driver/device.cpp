@@ -148,6 +148,7 @@ Driver::Driver()
       version(static_cast<int>(numericSetting("PTXSIM_DRIVER_VERSION", "13000"))),
       seed(numericSetting("PTXSIM_SEED", "0")),
       report_path(setting("PTXSIM_REPORT", "")),
+      refuses_tensor_maps(numericSetting("PTXSIM_REFUSE_TENSOR_MAPS", "0") != 0),
       contexts(numericSetting("PTXSIM_DEVICES", "1")) {
   for (size_t device = 0; device < contexts.size(); ++device) contexts[device].device = static_cast<int>(device);
 }
@@ -313,6 +314,10 @@ PTXSIM_EXPORT void ptxsimSetSeed(u64 seed) {
 
 PTXSIM_EXPORT void ptxsimSetReport(const char* path) {
   entryPoint(__func__, [&] { driver().report_path = path != nullptr ? path : ""; }, false);
+}
+
+PTXSIM_EXPORT void ptxsimRefuseTensorMaps(int refuses) {
+  entryPoint(__func__, [&] { driver().refuses_tensor_maps = refuses != 0; }, false);
 }
 
 PTXSIM_EXPORT int ptxsimLoadedModules() {

@@ -116,6 +116,7 @@ struct Driver {
   int version;
   u64 seed;
   std::string report_path;
+  bool refuses_tensor_maps;
   std::vector<Context> contexts;
   Handles<Module> modules;
   Handles<Stream> streams;

@@ -1,9 +1,9 @@
 // Loading modules and launching their kernels.
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 
 #include "driver/driver.h"
+#include "driver/report.h"
 
 namespace ptxsim {
 namespace {
@@ -158,23 +158,6 @@ bool overlapsPrevious(const LaunchConfig& config) {
     fail(Result::kNotSupported, "programmatic dependent launch needs compute capability 9.0");
   }
   return overlaps;
-}
-
-void appendReport(const std::string& path, const Launch& launch, const Counts& counts) {
-  std::string line = format(
-      R"({"kernel": "%s", "grid": [%u, %u, %u], "block": [%u, %u, %u], "shared_bytes": %u, "warp_instructions": %lu, )"
-      R"("global_read_bytes": %lu, "global_write_bytes": %lu, "shared_bank_conflicts": %lu, "block_read_bytes": [)",
-      launch.kernel->name.c_str(), launch.grid[0], launch.grid[1], launch.grid[2], launch.block[0], launch.block[1],
-      launch.block[2], launch.kernel->staticSharedBytes() + launch.dynamic_shared_bytes, counts.warp_instructions,
-      counts.global_read_bytes, counts.global_write_bytes, counts.shared_bank_conflicts);
-  for (const u64 bytes : counts.block_read_bytes) line += (line.back() == '[' ? "" : ", ") + std::to_string(bytes);
-  line += "]}\n";
-  // One unbuffered append keeps lines whole when several processes share the file.
-  std::FILE* file = std::fopen(path.c_str(), "a");
-  if (file == nullptr) fail(Result::kInvalidValue, "cannot write the report %s", path.c_str());
-  std::setvbuf(file, nullptr, _IONBF, 0);
-  std::fwrite(line.data(), 1, line.size(), file);
-  std::fclose(file);
 }
 
 // A graph's launches take the seed and the report that hold when it is replayed.

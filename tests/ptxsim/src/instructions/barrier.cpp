@@ -8,9 +8,6 @@ namespace {
 
 constexpr u32 kMbarrierBytes = 8;
 
-// A loop this short around a failed wait is only spinning, and its instructions are not counted.
-constexpr u64 kLongestSpin = 16;
-
 NamedBarrier& arriveAtBarrier(Warp& warp, u32 number, u32 threads) {
   Block& block = *warp.block;
   const u32 all_threads = block.warps.size() * kWarpSize;
@@ -25,6 +22,7 @@ NamedBarrier& arriveAtBarrier(Warp& warp, u32 number, u32 threads) {
   if (has(barrier.arrived, warp.index)) fail(Result::kLaunchFailed, "the warp arrives twice at barrier %u", number);
   barrier.threads = threads;
   barrier.arrived |= only(warp.index);
+  barrier.depth = std::max(barrier.depth, warp.trips.consumed());
   warp.order.release(warp.alive, barrier.clock);
   return barrier;
 }
@@ -116,6 +114,7 @@ void arrive(Decoder& d, Space space, bool drops) {
       const auto given = static_cast<s64>(warp.get(amount, lane)), count = expects ? 1 : given;
       const u32 phase = mbarrier.phase;
       if (releases) warp.order.release(only(lane), mbarrier.arrivals);
+      mbarrier.arrival_depth = std::max(mbarrier.arrival_depth, warp.trips.consumed());
       if (expects) mbarrier.expectBytes(*warp.block, given);
       if (drops) mbarrier.expected -= count;
       mbarrier.arrive(*warp.block, count);
@@ -135,6 +134,13 @@ void adjustBytes(Decoder& d, Space space, int sign) {
           .expectBytes(*warp.block, sign * static_cast<s64>(warp.get(bytes, lane)));
     }
   });
+}
+
+void takeBackSpin(Warp& warp) {
+  std::vector<u64>& opcodes = warp.block->grid->counts.opcodes;
+  for (; warp.executed > warp.spin.executed; --warp.executed) {
+    if (!opcodes.empty()) --opcodes[warp.recent_mnemonics[warp.executed % kLongestSpin]];
+  }
 }
 
 // The first try comes back false at once, so that code which ignores the answer is caught. The next one blocks.
@@ -158,12 +164,13 @@ void wait(Decoder& d, Space space) {
       }
       complete |= group;
       mbarrier.last_phase_seen = true;
+      warp.trips.waitFor(mbarrier.completed_depth);
       if (acquires) warp.order.acquire(group, mbarrier.completed);
     }
     const Lanes retrying = lanes & warp.spin.lanes;
     const Lanes blocked = warp.block->waits_expire ? 0 : retrying & ~complete;
     if (blocked == lanes) return Step{Step::kStall, blocked};
-    if (retrying != 0 && warp.executed - warp.spin.executed <= kLongestSpin) warp.executed = warp.spin.executed;
+    if (retrying != 0 && warp.executed - warp.spin.executed <= kLongestSpin) takeBackSpin(warp);
     warp.spin = {(warp.spin.lanes | lanes) & ~complete, warp.executed};
     warp.setPredicate(done, complete, lanes & ~blocked);
     return Step{Step::kStall, blocked};

@@ -7,6 +7,16 @@
 namespace ptxsim {
 namespace {
 
+// Counts bytes on their way from global to shared memory. Returns the depth, in round trips, at which they land.
+u32 countCopy(Warp& warp, u64 bytes) {
+  Block& block = *warp.block;
+  if (!block.grid->launch.counts_traffic || bytes == 0) return 0;
+  block.grid->counts.block_copied_bytes[block.index] += bytes;
+  const Progress now{warp.trips.start(), warp.executed};
+  block.first_copy = std::min(now, block.first_copy.value_or(now));
+  return now.round_trips + 1;
+}
+
 void copyAsync(Decoder& d) {
   d.needOneOf({"ca", "cg"});
   d.needOneOf({"shared", "shared::cta"});
@@ -26,6 +36,7 @@ void copyAsync(Decoder& d) {
   skipCachePolicy(d);
   d.emit([=](Warp& warp, Lanes lanes) {
     const u32 time = ++warp.copies.now;
+    u64 copied = 0;
     for (const int lane : EachLane{lanes}) {
       const u64 supplied = has(warp.test(ignore_source), lane) ? 0 : warp.get(source_size, lane);
       if (supplied > bytes) fail(Result::kIllegalInstruction, "cp.async's src-size %lu exceeds its cp-size", supplied);
@@ -38,7 +49,9 @@ void copyAsync(Decoder& d) {
       const Access write{Access::kWrite, only(lane), warp.order.copyAgent(), only(lane), time};
       chunk.to = touch(warp, lane, Space::kShared, addressOf(warp, to, lane), bytes, write);
       warp.copies.copies.push_back({chunk, time, lane});
+      copied += supplied;
     }
+    warp.copies.depths.push_back(std::max(warp.copies.depths.back(), countCopy(warp, copied)));
     ++warp.block->effects;
   });
 }
@@ -53,6 +66,7 @@ void waitForCopies(Warp& warp, Lanes lanes, s64 groups_left) {
     if (static_cast<s64>(groups.size()) <= groups_left) continue;
     const auto end = groups.end() - groups_left;
     warp.order.copies_done[lane] = *(end - 1);
+    warp.trips.waitFor(warp.copies.depths[*(end - 1)]);
     groups.erase(groups.begin(), end);
   }
   warp.copies.landUntil(warp.order.copies_done);
@@ -65,7 +79,8 @@ void arriveAfterCopies(Decoder& d) {
     for (const int lane : EachLane{lanes}) {
       Mbarrier& mbarrier = mbarrierAt(warp, sharedAddressOf(warp, place, lane), only(lane));
       if (!counted) ++mbarrier.missing;
-      mbarrier.pending.push_back({warp.pc, {}, warp.copies.now, warp.index * kWarpSize + lane});
+      const u32 depth = std::max(warp.copies.depths.back(), warp.trips.consumed());
+      mbarrier.pending.push_back({warp.pc, {}, warp.copies.now, depth, warp.index * kWarpSize + lane});
     }
   });
 }
@@ -90,6 +105,7 @@ class BulkCopy {
       const auto inside = static_cast<u8>(offset >= begin && offset < end ? std::min(end - offset, kCellBytes) : 0);
       if (mbarrier_ != nullptr) {
         chunks_.push_back({cell, memory, kCellBytes, inside, map.fill_with_nan});
+        loaded_ += inside;
       } else if (inside != 0) {
         warp_.bulk_stores.chunks.push_back({shared_.time, {memory, cell, inside, inside}});
       }
@@ -121,7 +137,7 @@ class BulkCopy {
 
   void issue() {
     if (mbarrier_ != nullptr) {
-      mbarrier_->pending.push_back({warp_.pc, std::move(chunks_), shared_.time});
+      mbarrier_->pending.push_back({warp_.pc, std::move(chunks_), shared_.time, countCopy(warp_, loaded_)});
     } else {
       warp_.bulk_stores.last_pc = warp_.pc;
     }
@@ -133,6 +149,7 @@ class BulkCopy {
   Mbarrier* mbarrier_;
   Access shared_, global_;
   std::vector<Chunk> chunks_;
+  u64 loaded_ = 0;
 };
 
 // The global side of a bulk copy: [address] or [map, {coordinates}].

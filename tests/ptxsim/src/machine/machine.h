@@ -1,6 +1,7 @@
 // The state of a running launch, as instructions see it.
 #pragma once
 
+#include "checks/round_trips.h"
 #include "checks/wgmma_hazards.h"
 #include "machine/launch.h"
 #include "machine/synchronisation.h"
@@ -10,6 +11,9 @@ namespace ptxsim {
 // How a lane's value of type T lies in the register file.
 template <class T>
 using Slot = std::conditional_t<std::is_floating_point_v<T>, T, std::conditional_t<sizeof(T) == 8, u64, u32>>;
+
+// A loop this short around a failed wait is only spinning, and its instructions are not counted.
+constexpr u64 kLongestSpin = 16;
 
 struct Grid {
   explicit Grid(const Launch& launch);
@@ -43,6 +47,8 @@ struct Warp {
   std::vector<Path> paths;
   u32 pc = 0;  // Of the instruction being executed.
   u64 executed = 0;
+  std::array<u8, kLongestSpin> recent_mnemonics = {};  // By `executed`, so that a spin can be taken back.
+  RoundTrips trips;
 
   WarpOrder order;
   CopyQueue copies;
@@ -107,7 +113,8 @@ struct Block {
   SharedMemory shared;
   std::array<NamedBarrier, 16> barriers;
   std::vector<Mbarrier> mbarriers;
-  u32 spare_registers = 0;  // What setmaxnreg has given back, per lane.
+  std::optional<Progress> first_copy;  // The least of any warp at a copy into shared memory.
+  u32 spare_registers = 0;             // What setmaxnreg has given back, per lane.
 
   u64 effects = 0;            // Counts changes that could end another thread's wait.
   bool waits_expire = false;  // Nothing else can move, so mbarrier waits time out.

@@ -131,7 +131,10 @@ u8* touchGlobal(Warp& warp, u64 address, u64 bytes, const Access& access, const 
          firstLane(access.issuers), bytes, address, grid.memory.whereIs(address).c_str());
   }
   if (grid.launch.overlaps_previous && (writes || !range->of_module)) checkGridDependency(warp, access);
-  if (grid.launch.counts_traffic) grid.traffic.noteGlobal(address, bytes, writes);
+  if (grid.launch.counts_traffic) {
+    grid.traffic.noteGlobal(address, bytes, writes);
+    warp.trips.touchGlobal(writes);
+  }
   u8* memory = reinterpret_cast<u8*>(address);
   if (range->writable) {
     grid.history.add(warp, address, bytes, access, stored != nullptr && std::memcmp(memory, stored, bytes) == 0);
@@ -147,6 +150,9 @@ u8* touch(Warp& warp, int lane, Space space, u64 address, u32 bytes, const Acces
   checkAlignment(address, bytes, "address");
   Grid& grid = *warp.block->grid;
   const bool writes = (access.kind & Access::kWrite) != 0;
+  if (grid.launch.counts_traffic && (space == Space::kShared || space == Space::kLocal)) {
+    warp.trips.touchSharedOrLocal(writes);
+  }
   switch (space) {
     case Space::kShared:
       if (bytes > kCellBytes) fail(Result::kIllegalInstruction, "shared memory has no access of %u bytes", bytes);

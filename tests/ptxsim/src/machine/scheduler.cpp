@@ -55,19 +55,32 @@ class Scheduler {
       locate(error);
       throw;
     }
-    for (const Warp& warp : block_.warps) grid_.counts.warp_instructions += warp.executed;
+    if (grid_.launch.counts_traffic) countBlock(grid_.counts);
   }
 
  private:
+  void countBlock(Counts& counts) const {
+    for (const Warp& warp : block_.warps) {
+      counts.warp_instructions += warp.executed;
+      counts.block_warp_instructions[block_.index] += warp.executed;
+      counts.round_trips = std::max(counts.round_trips, warp.trips.consumed());
+    }
+    if (!block_.first_copy) return;
+    const Progress worst = counts.before_first_copy.value_or(Progress{});
+    counts.before_first_copy = {std::max(worst.round_trips, block_.first_copy->round_trips),
+                                std::max(worst.instructions, block_.first_copy->instructions)};
+  }
+
   void startBlock(u32 index) {
     block_.index = index;
     block_.live_warps = lowBits(block_.warps.size());
     block_.shared.reset(kernel_.shared_begin, kernel_.dynamic_shared + grid_.launch.dynamic_shared_bytes);
     for (NamedBarrier& barrier : block_.barriers) {
-      barrier.arrived = barrier.waiting = barrier.votes = barrier.voters = 0;
+      barrier.arrived = barrier.waiting = barrier.votes = barrier.voters = barrier.depth = 0;
       barrier.clock.clear();
     }
     block_.mbarriers.clear();
+    block_.first_copy.reset();
     block_.spare_registers = 0;
     block_.waits_expire = false;
     for (Warp& warp : block_.warps) startWarp(warp);
@@ -78,6 +91,7 @@ class Scheduler {
     warp.alive = lowBits(std::min<u64>(kWarpSize, threads_ - warp.index * kWarpSize));
     warp.paths.assign(1, {0, warp.alive, false});
     warp.executed = 0;
+    if (grid_.launch.counts_traffic) warp.trips.reset(kernel_);
     warp.order.reset(warp.index, static_cast<int>(block_.warps.size()));
     warp.copies.reset();
     warp.bulk_stores = {};
@@ -146,18 +160,21 @@ class Scheduler {
       *next = warp.paths.back();
       warp.paths.pop_back();
       // While the warp is split, each step may bring its paths together.
-      steps += runPath(warp, path, warp.paths.empty() ? budget - steps : 1);
+      const u64 share = warp.paths.empty() ? budget - steps : 1;
+      steps += grid_.launch.counts_traffic ? runPath<true>(warp, path, share) : runPath<false>(warp, path, share);
     }
     return steps;
   }
 
+  template <bool kCounts>
   u64 runPath(Warp& warp, Warp::Path path, u64 budget) {
     const Instruction* code = kernel_.code.data();
-    const bool observed = kernel_.has_wgmma || grid_.launch.counts_traffic;
+    const bool has_wgmma = kernel_.has_wgmma;
     for (u64 steps = 0; steps < budget; ++steps) {
       const Instruction& instruction = code[path.pc];
       const Lanes active = path.lanes & warp.test(instruction.guard);
       warp.pc = path.pc;
+      if (kCounts) warp.trips.begin(kernel_, instruction);
       const Step step = active != 0 ? instruction.run(instruction.closure, warp, active) : Step{};
       if (step.kind == Step::kStall && step.lanes != 0) {
         addPath(warp, path.pc, step.lanes, true);
@@ -165,7 +182,8 @@ class Scheduler {
         return steps + (step.lanes != path.lanes ? 1 : 0);
       }
       warp.executed += instruction.cost;
-      if (observed && active != 0) observe(warp, instruction);
+      if (has_wgmma && active != 0) warp.wgmma.check(kernel_, instruction, warp.pc);
+      if (kCounts) count(warp, instruction, active, step);
       if (step.lanes == 0) {
         ++path.pc;
       } else if (step.kind == Step::kBranch && step.lanes == path.lanes) {
@@ -185,9 +203,18 @@ class Scheduler {
     return budget;
   }
 
-  void observe(Warp& warp, const Instruction& instruction) {
-    if (kernel_.has_wgmma) warp.wgmma.check(kernel_, instruction, warp.pc);
-    if (grid_.launch.counts_traffic) grid_.traffic.settle(grid_.counts, block_.index);
+  void count(Warp& warp, const Instruction& instruction, Lanes active, Step step) {
+    if (instruction.cost != 0) {
+      ++grid_.counts.opcodes[instruction.mnemonic];
+      warp.recent_mnemonics[warp.executed % kLongestSpin] = instruction.mnemonic;
+    }
+    if (instruction.target >= 0 || !instruction.falls_through) {
+      const bool taken = step.kind == Step::kBranch && step.lanes != 0;
+      warp.trips.branch(taken && kernel_.code[instruction.target].rank <= instruction.rank);
+    }
+    if (active == 0) return;
+    warp.trips.end(kernel_, instruction, active == warp.alive);
+    grid_.traffic.settle(grid_.counts, block_.index);
   }
 
   static void addPath(Warp& warp, u32 pc, Lanes lanes, bool stalled) {
@@ -296,7 +323,10 @@ Grid::Grid(const Launch& launch)
       parameters(launch.parameters),
       memory(launch.memory),
       random(launch.seed) {
-  if (launch.counts_traffic) counts.block_read_bytes.resize(volume(launch.grid));
+  if (!launch.counts_traffic) return;
+  counts.block_read_bytes.resize(volume(launch.grid));
+  counts.block_copied_bytes = counts.block_warp_instructions = counts.block_read_bytes;
+  counts.opcodes.resize(kernel.mnemonics.size());
 }
 
 Counts run(const Launch& launch) {

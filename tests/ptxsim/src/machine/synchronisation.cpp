@@ -13,9 +13,10 @@ void NamedBarrier::completeIfFull(Block& block) {
   for (const int index : EachLane{waiting}) {
     Warp& warp = block.warps[index];
     warp.order.acquire(warp.alive, clock);
+    warp.trips.waitFor(depth);
     warp.barrier = {false, votes, voters};
   }
-  arrived = waiting = votes = voters = 0;
+  arrived = waiting = votes = voters = depth = 0;
   clock.clear();
 }
 
@@ -35,6 +36,7 @@ void Chunk::land() const {
 void CopyQueue::reset() {
   now = 0;
   copies.clear();
+  depths.assign(1, 0);
   for (std::vector<u32>& commits : groups) commits.clear();
 }
 
@@ -55,7 +57,7 @@ void Mbarrier::initialise(s64 count) {
   if (count < 1 || count >= 1 << 20) fail(Result::kIllegalInstruction, "mbarrier count out of range: %ld", count);
   valid = last_phase_seen = true;
   expected = missing = count;
-  bytes_missing = phase = 0;
+  bytes_missing = phase = arrival_depth = completed_depth = 0;
   arrivals.clear();
   completed.clear();
 }
@@ -84,6 +86,7 @@ void Mbarrier::completeIfDue(Block& block) {
   ++phase;
   missing = expected;
   completed = arrivals;
+  completed_depth = arrival_depth;
   last_phase_seen = awaited = false;
   ++block.effects;
 }
@@ -92,6 +95,7 @@ void Mbarrier::finishPending(Block& block) {
   size_t finished = 0;
   for (const u32 start = phase; finished < pending.size() && phase == start; ++finished) {
     const Pending& work = pending[finished];
+    arrival_depth = std::max(arrival_depth, work.depth);
     if (work.copying_thread >= 0) {
       Warp& warp = block.warps[work.copying_thread / kWarpSize];
       const int lane = work.copying_thread % kWarpSize;

@@ -12,6 +12,7 @@ struct NamedBarrier {
   u32 threads = 0;               // 0 stands for every warp that has not exited.
   u32 arrived = 0, waiting = 0;  // A bit for each warp.
   u32 votes = 0, voters = 0;     // For bar.red.
+  u32 depth = 0;                 // In round trips, of the deepest arrival.
   Clock clock;
 
   // Lets the waiting warps go if all have arrived.
@@ -37,6 +38,7 @@ struct CopyQueue {
   };
   u32 now = 0;  // Counts cp.async instructions.
   std::vector<Copy> copies;
+  std::vector<u32> depths;           // For each time, in round trips, of the deepest copy until then.
   PerLane<std::vector<u32>> groups;  // The time of each commit not yet waited for.
 
   void reset();
@@ -56,6 +58,7 @@ struct Mbarrier {
     u32 pc = 0;
     std::vector<Chunk> chunks;
     u32 time = 0;
+    u32 depth = 0;
     int copying_thread = -1;
   };
 
@@ -67,7 +70,8 @@ struct Mbarrier {
   bool last_phase_seen = true;
   bool awaited = false;
   Clock arrivals, completed;
-  u32 loads = 0;  // The time of `agent`.
+  u32 arrival_depth = 0, completed_depth = 0;  // In round trips.
+  u32 loads = 0;                               // The time of `agent`.
   std::vector<Pending> pending;
 
   void initialise(s64 count);

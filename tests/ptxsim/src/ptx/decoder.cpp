@@ -53,7 +53,24 @@ Decoder::Decoder(const Statement& statement, Symbols& symbols, Kernel& kernel, i
     dot = name.find('.', begin);
     modifiers_.push_back(name.substr(begin, dot - begin));
   }
+  mnemonic_ = mnemonic();
   if (!statement.guard.empty()) guard_ = predicate({Operand::kName, statement.guard_negated, statement.guard, 0, {}});
+}
+
+// The opcode, with those leading modifiers that the manual makes part of an instruction's name.
+u8 Decoder::mnemonic() {
+  const Names copy_words = {"async",    "bulk",         "tensor",     "prefetch",
+                            "mbarrier", "commit_group", "wait_group", "wait_all"};
+  std::string name(opcode_);
+  for (const std::string_view modifier : modifiers_) {
+    const bool names_copy = opcode_ == "cp" && std::count(copy_words.begin(), copy_words.end(), modifier) != 0;
+    if (!names_copy && name != "wgmma" && name != "mbarrier") break;
+    name.append(".").append(modifier);
+  }
+  std::vector<std::string>& known = kernel_.mnemonics;
+  const size_t index = std::find(known.begin(), known.end(), name) - known.begin();
+  if (index == known.size()) known.push_back(name);
+  return index;
 }
 
 void Decoder::unsupported(const char* what) { fail(Result::kInvalidPtx, "unsupported: %s", what); }
@@ -235,6 +252,7 @@ Instruction& Decoder::append(const void* closure, decltype(Instruction::run) run
   instruction.closure = closure;
   instruction.guard = guard_;
   instruction.cost = emitted_ ? 0 : 1;
+  instruction.mnemonic = mnemonic_;
   instruction.line = statement_.line;
   instruction.first_use = first_use_;
   instruction.end_use = first_use_ = kernel_.uses.size();

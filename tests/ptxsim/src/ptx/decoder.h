@@ -88,6 +88,7 @@ class Decoder {
 
  private:
   Instruction& append(const void* closure, decltype(Instruction::run) run);
+  u8 mnemonic();
   Regs list(const Operand& operand, Type type, int count, Fit fit, bool writes);
 
   const Statement& statement_;
@@ -99,6 +100,7 @@ class Decoder {
   size_t next_operand_ = 0;
   size_t first_use_;
   Predicate guard_;
+  u8 mnemonic_;
   bool emitted_ = false;
 };
 

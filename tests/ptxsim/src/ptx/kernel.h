@@ -68,6 +68,7 @@ struct Instruction {
   u8 cost = 1;      // 0 for the later pieces of one PTX instruction.
   bool falls_through = true;
   enum Role : u8 { kOrdinary, kMove, kCollective, kWgmma } role = kOrdinary;
+  u8 mnemonic = 0;  // In Kernel::mnemonics.
   int line = 0;
   u32 first_use = 0, end_use = 0;  // In Kernel::uses.
 };
@@ -96,6 +97,7 @@ struct Parameter {
 struct Kernel {
   std::string name;
   std::vector<Instruction> code;
+  std::vector<std::string> mnemonics;
   Arena arena;
 
   u32 register_words = 0;
