@@ -1,55 +1,17 @@
 // A validated call as plain data: the one description that host code, CPU kernels and GPU kernels all read.
-// NVRTC compiles this folder too, so it includes no system header. Strides are in bytes; absent arrays are null.
+// Strides are in bytes; absent arrays are null.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-#define XQA_INLINE __device__ __forceinline__
-#define XQA_ROLLED _Pragma("unroll 1")  // for rare loops, which unrolled would only slow the compiler
-#else
-// Always inlined, so that no copy built for one instruction set is linked into code for another.
-#define XQA_INLINE inline __attribute__((always_inline))
-#define XQA_ROLLED
-#endif
+#include "common/format.h"
 
 namespace xqa::detail {
-
-using Int64 = long long;
 
 // Lengths, positions and windows stay at or below this, so the sum of two fits an int.
 constexpr int kMaxTokens = (1 << 30) - 1;
 constexpr int kMaxHeadDim = 576;
 constexpr int kMaxValueDim = 512;
 
-enum class Element : int { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kInt8 };
-
-XQA_INLINE constexpr int bytesOf(Element type) {
-  return type == Element::kFloat32 ? 4 : type == Element::kFloat16 || type == Element::kBFloat16 ? 2 : 1;
-}
-
-template <typename T>
-XQA_INLINE constexpr T lesser(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <typename T>
-XQA_INLINE constexpr T greater(T a, T b) {
-  return a < b ? b : a;
-}
-
-template <typename T>
-XQA_INLINE constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
-}
-
-template <typename T>
-XQA_INLINE constexpr T ceilDiv(T a, T b) {
-  return (a + b - 1) / b;
-}
-
-template <typename T>
-XQA_INLINE constexpr T roundUp(T a, T b) {
-  return ceilDiv(a, b) * b;
-}
+XQA_INLINE constexpr int bytesOf(Element type) { return traitsOf(type).bytesFor(1); }
 
 // int32 or int64 values in one or two dimensions.
 struct IndexArray {
@@ -84,12 +46,55 @@ struct TokenTensor {
   }
 };
 
+// A list of tokens for each new token, or for each of its KV heads. Indexed like a TokenTensor.
+struct TokenLists {
+  bool present;  // the lists may be empty, and `data` null
+  bool isInt64;
+  int length;
+  const char* data;
+  Int64 requestStride, tokenStride, headStride, stride;  // a headStride of 0 if the heads share a list
+
+  XQA_INLINE IndexArray of(Int64 request, Int64 token, Int64 kvHead) const {
+    return {data + request * requestStride + token * tokenStride + kvHead * headStride, 0, stride, isInt64};
+  }
+};
+
+// A number, or in its place float32 values that are read at launch: one, one per KV head, or one per channel of each.
+struct Scale {
+  const char* data;
+  Int64 headStride, channelStride;  // 0 where they share one
+  float value;
+
+  XQA_INLINE bool hasChannels() const { return channelStride != 0; }
+  XQA_INLINE float of(int head = 0, int channel = 0) const {
+    return data != nullptr ? *reinterpret_cast<const float*>(data + head * headStride + channel * channelStride)
+                           : value;
+  }
+};
+
+// A scale for each group of a cached vector's channels: float32, E4M3 or E8M0.
+struct TokenScales {
+  char* data;
+  Int64 rowStride, headStride, slotStride, groupStride;
+  Element type;
+  int group;  // its channels: the whole vector, or a multiple of 16 that divides it. 0 without token scales.
+
+  XQA_INLINE char* address(Int64 row, Int64 head, Int64 slot) const {
+    return data + row * rowStride + head * headStride + slot * slotStride;
+  }
+};
+
 // The cached keys or values. Channels are contiguous; the alignment may be as low as one element's.
+// Real value = stored x token scale x factor. Only a narrow type has token scales.
 struct CacheTensor {
   char* data;
   Int64 rowStride, headStride, slotStride;
-  const char* scales;  // float32 per KV head, in place of `scale`
-  Int64 scaleStride;   // 0 if the heads share one
+  Element type;
+  Scale factor;
+  TokenScales tokenScales;
+
+  const char* scales;
+  Int64 scaleStride;
   float scale;
 
   XQA_INLINE char* address(Int64 row, Int64 head, Int64 slot) const {
@@ -115,7 +120,8 @@ struct Cache {
   int rows, slotsPerRow;
   int capacity;       // slots that one request can address, capped at kMaxTokens
   int cyclicFrom;     // -1 unless the buffer is cyclic
-  bool valuesInKeys;  // v is the leading channels of k, as in latent attention
+  int sharedPrefix;   // every request reads its first so many tokens from request 0; at most `cyclicFrom`, if cyclic
+  bool valuesInKeys;  // v is the leading channels of k, with the same type and token scales, as in latent attention
 };
 
 struct DraftMask {
@@ -136,19 +142,23 @@ struct Rope {
 
 struct Problem {
   bool attends, appends;
-  Element type;  // of q, out, newK and newV
+  Element type;     // of q, qv, newK and newV
+  Element outType;  // `type`, or E4M3
   int batch;
   int tokens;   // new tokens in the whole batch
   int maxQLen;  // every request's count, unless cuSeqlensQ is given
   int heads, kvHeads, group;
-  int dim, valueDim;
+  int dim, valueDim;  // in channels, however many a byte holds
 
   TokenTensor q, out, lse;
+  TokenTensor qv;          // with the values' dim: logits are q.k + qv.v, of real values
+  Scale outScale;          // `out` holds the result over this
   TokenTensor newK, newV;  // newV is absent if cache.valuesInKeys
   Cache cache;
 
   IndexArray seqLens, seqStarts, cuSeqlensQ;
-  IndexArray slots;  // [request, token], indexed like a TokenTensor
+  IndexArray slots, ropePositions;  // [request, token], indexed like a TokenTensor
+  TokenLists tokenLists;
   DraftMask draftMask;
   Rope rope;
 
@@ -156,7 +166,10 @@ struct Problem {
   float softcap;  // 0 for none
   int window;     // kMaxTokens for none
   int sinkTokens;
-  FloatArray sinks, alibiSlopes;  // [heads]
+  int chunk;               // 0 for none
+  bool seesLaterTokens;    // causal=False
+  FloatArray sinks;        // [heads]
+  FloatArray alibiSlopes;  // [request, head]; a rowStride of 0 if the requests share them
   bool batchInvariant;
 };
 

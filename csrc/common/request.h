@@ -14,7 +14,11 @@ enum class Fault : int {
   kStart,          // seq_starts is negative
   kPastRopeTable,  // seq_lens is past the rotary tables
   kOverwritten,    // the cyclic buffer no longer holds a token that this call needs
+  kInsidePrefix,   // it ends inside the shared prefix, or has new tokens there
 };
+
+// Options that a kernel may be compiled without. Code that takes `kMay` trusts that the call has no others.
+enum Option : unsigned { kDraftMask = 1, kChunks = 2, kLists = 4, kSharedPrefix = 8, kAnyOption = ~0U };
 
 struct Request {
   int index;
@@ -27,14 +31,38 @@ struct Request {
   XQA_INLINE int prefix() const { return length - qLen; }
 };
 
+// Positions [begin, end). A query sees no token outside its own.
+struct Chunk {
+  int begin, end;
+};
+
+template <unsigned kMay = kAnyOption>
+XQA_INLINE Chunk chunkAround(const Problem& problem, const Request& request, int position) {
+  if ((kMay & kChunks) == 0 || problem.chunk == 0) return {-kMaxTokens, kMaxTokens};
+  const int remainder = (position - request.start) % problem.chunk;
+  const int begin = position - (remainder < 0 ? remainder + problem.chunk : remainder);
+  return {begin, begin + problem.chunk};
+}
+
+template <unsigned kMay>
 XQA_INLINE bool needsOverwrittenToken(const Problem& problem, const Request& request) {
   const Cache& cache = problem.cache;
   if (request.length <= cache.capacity) return false;
   const int firstKept = request.length - (cache.capacity - cache.cyclicFrom);
   if (problem.appends && request.prefix() < firstKept) return true;
   if (!problem.attends || request.qLen == 0 || request.start >= firstKept) return false;
-  const bool sinksLost = problem.sinkTokens > 0 && request.start + problem.sinkTokens > cache.cyclicFrom;
+  const int chunkBegin = chunkAround<kMay>(problem, request, request.prefix()).begin;
+  if (chunkBegin >= firstKept) return false;
+  const int sinkEnd = request.start + problem.sinkTokens;
+  const bool sinksLost = problem.sinkTokens > 0 && sinkEnd > greater(cache.cyclicFrom, chunkBegin);
   return sinksLost || request.prefix() - problem.window + 1 < firstKept;
+}
+
+// A request that only pads the batch is exempt, and queries that are not tokens may number what they like.
+XQA_INLINE bool reachesIntoSharedPrefix(const Problem& problem, const Request& request) {
+  if (problem.cache.sharedPrefix == 0 || request.length == 0 || request.qLen == 0) return false;
+  const bool queriesAreTokens = problem.appends || !problem.seesLaterTokens;
+  return (queriesAreTokens ? request.prefix() : request.length) < problem.cache.sharedPrefix;
 }
 
 // Where a packed request's tokens begin; for `batch`, where the last one's end. An entry below the one before it does
@@ -47,6 +75,7 @@ XQA_INLINE int queryBoundary(const Problem& problem, int index) {
 }
 
 // Whatever the index tensors hold, the result's queries and tokens lie inside their tensors.
+template <unsigned kMay = kAnyOption>
 XQA_INLINE Request loadRequest(const Problem& problem, int index) {
   Request request{index, 0, problem.maxQLen, 0, 0, Fault::kNone};
   const Int64 length = problem.seqLens.data != nullptr ? problem.seqLens.at(index) : 0;
@@ -60,9 +89,8 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
     if (begin != request.firstQuery || end != request.firstQuery + request.qLen) request.fault = Fault::kQueryRange;
   }
   if (start < 0) request.fault = Fault::kStart;
-  if (problem.rope.pairs > 0 && request.qLen > 0 && length > problem.rope.positions) {
-    request.fault = Fault::kPastRopeTable;
-  }
+  const bool turnsByPosition = problem.rope.pairs > 0 && problem.ropePositions.data == nullptr;
+  if (turnsByPosition && request.qLen > 0 && length > problem.rope.positions) request.fault = Fault::kPastRopeTable;
   if (length < 0 || length > (problem.cache.cyclicFrom < 0 ? problem.cache.capacity : kMaxTokens)) {
     request.fault = Fault::kLength;
   }
@@ -70,10 +98,9 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
 
   request.length = static_cast<int>(length);
   request.start = static_cast<int>(lesser(start, length));
-  if (needsOverwrittenToken(problem, request)) {
-    request.fault = Fault::kOverwritten;
-    request.start = request.length = 0;
-  }
+  if (needsOverwrittenToken<kMay>(problem, request)) request.fault = Fault::kOverwritten;
+  if ((kMay & kSharedPrefix) != 0 && reachesIntoSharedPrefix(problem, request)) request.fault = Fault::kInsidePrefix;
+  if (request.fault != Fault::kNone) request.start = request.length = 0;
   return request;
 }
 
@@ -94,8 +121,11 @@ XQA_INLINE int wrapAround(const Cache& cache, int token) {
   return cache.cyclicFrom + (token - cache.cyclicFrom) % (cache.capacity - cache.cyclicFrom);
 }
 
-// Where to read a token that is below its request's length.
+// Where to read a token that is below its request's length. The next token lies in the next slot, unless this one
+// ends its row or the shared prefix, or the cache has an indirection.
+template <unsigned kMay = kAnyOption>
 XQA_INLINE Location locate(const Cache& cache, int request, int token) {
+  if ((kMay & kSharedPrefix) != 0 && token < cache.sharedPrefix) request = 0;
   if (cache.addressing == Addressing::kPaged) {
     return {cache.table.at(request, token / cache.slotsPerRow), token % cache.slotsPerRow};
   }

@@ -26,11 +26,6 @@ Defaults defaultsFor(KernelKind kind, int arch) {
   return {2, 96 * kKiB, 99 * kKiB};
 }
 
-const char* nameOf(Element type) {
-  constexpr std::array kNames{"fp32", "fp16", "bf16", "fp8", "int8"};
-  return kNames.at(static_cast<size_t>(type));
-}
-
 // Merges shapes that one kernel serves, and rounds the rows up to a tile.
 AttentionShape canonical(AttentionShape shape) {
   shape.rows = shape.rows <= 8 ? 8 : shape.rows <= 16 ? 16 : shape.rows <= 32 ? 32 : 64;

@@ -2,7 +2,7 @@
 // It is a launch of its own because one request may read what another appends.
 #pragma once
 
-#include "common/visibility.h"
+#include "common/tokens.h"
 #include "kernels/numbers.cuh"
 #include "kernels/params.h"
 #include "kernels/ptx.cuh"
