@@ -1,18 +1,54 @@
 """The two calls. Each goes straight to the core when nothing could tell, and else through its torch op."""
 
-from typing import Any, Literal
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from xqa import _dlpack, _ops
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, require_array
-from xqa._call import Call, empty_lse, empty_out, require_known_impl
-from xqa._execute import can_skip_dispatcher, execute, is_slowed_by_default_device, mark_written, reader
+from xqa._call import Call, require_known_impl
+from xqa._execute import (
+    can_skip_dispatcher,
+    execute,
+    execute_into_new,
+    is_slowed_by_default_device,
+    mark_written,
+    reader,
+)
+from xqa._torch_private import without_torch_function
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
+Declaration = TypeVar("Declaration", bound=Callable[..., Any])
 
 
+def call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
+    """Takes the arguments of `decode_attention`, and uses `options` up."""
+    for name in options:
+        if name not in OPTIONS:
+            raise TypeError(f"decode_attention() got an unexpected keyword argument {name!r}")
+    call = fields_of(kv, options.pop("rope", None))
+    call["q"], call["seq_lens"] = q, seq_lens
+    call.update(options)
+    return call
+
+
+def _takes_options_by_name(declaration: Declaration) -> Declaration:
+    """Gives the declaration its body, in which a call costs nothing for the options that it leaves out."""
+
+    @functools.wraps(declaration)
+    def body(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Any:
+        return_lse = bool(options.pop("return_lse", False))
+        out, lse = _attend(call_of(q, kv, seq_lens, options), return_lse)
+        return (out, lse) if return_lse else out
+
+    return cast(Declaration, body)
+
+
+@_takes_options_by_name
 def decode_attention(
     q: Array,
     kv: KVLinearBuffer | KVBlockArray,
@@ -36,6 +72,7 @@ def decode_attention(
     batch_invariant: bool = False,
     check: bool = False,
     impl: Impl = "auto",
+    kernel_type: Literal["ampere", "hopper"] | None = None,
 ) -> Any:
     """Attention of each request's newest tokens over its cache.
 
@@ -60,15 +97,15 @@ def decode_attention(
         batch_invariant: Make a request's bits independent of the rest of the batch.
         check: On a GPU, synchronise and raise for out-of-range lengths and block ids, which otherwise give NaN.
         impl: The implementation. "auto" takes the first that can serve.
+        kernel_type: Which of the CUDA kernels. By default the best for the device.
 
     Returns:
         `out`, shaped like `q` with the values' dim; or `(out, lse)`.
     """
-    tokens = seq_lens, k, v, cu_seqlens_q, None, impl, q, max_q_len, draft_mask, seq_starts
-    options = scale, window, sink_tokens, softcap, sinks, alibi_slopes, batch_invariant, check, out
-    call = Call(*fields_of(kv, rope) + tokens + options)
-    result, lse = _attend(call, bool(return_lse))
-    return (result, lse) if return_lse else result
+
+
+# The keywords of `decode_attention`, with their defaults.
+OPTIONS = inspect.unwrap(decode_attention).__kwdefaults__
 
 
 def append_kv(
@@ -94,52 +131,45 @@ def append_kv(
         rope: Rotates the keys as they are stored.
         impl: The implementation. "auto" takes the first that can serve.
     """
-    tokens = seq_lens, k, v, cu_seqlens_q, slots, impl
-    _append(Call(*fields_of(kv, rope) + tokens))
+    tokens = {"k": k, "v": v, "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "slots": slots, "impl": impl}
+    _append({**fields_of(kv, rope), **tokens})
 
 
 def _append(call: Call) -> None:
-    if isinstance(call.k, Tensor) and can_skip_dispatcher(call):
+    if isinstance(call["k"], Tensor) and can_skip_dispatcher(call):
         execute(call)
-        mark_written(call)
+        mark_written(call, None)
     elif torch.compiler.is_compiling():
         _ops.append(call)
     elif is_slowed_by_default_device(call):
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             _append(call)
     else:
-        with _dlpack.on_stream_of(require_array("k", call.k)):
+        with _dlpack.on_stream_of(require_array("k", call["k"])):
             _ops.append(_for_dispatcher(call))
 
 
 def _attend(call: Call, return_lse: bool) -> tuple[Array, Array | None]:
-    q = call.q
+    q, out = call["q"], call.get("out")
     if isinstance(q, Tensor) and can_skip_dispatcher(call):
-        out = empty_out(q, call.v_cache) if call.out is None else call.out
-        lse = empty_lse(q) if return_lse else None
-        execute(call.with_outputs(out, lse))
-        mark_written(call)
-        return out, lse
-    if not torch.compiler.is_compiling() and is_slowed_by_default_device(call):
-        with torch._C.DisableTorchFunction():
-            return _attend(call, return_lse)
-    return _attend_through_op(call, return_lse)
-
-
-def _attend_through_op(call: Call, return_lse: bool) -> tuple[Array, Array | None]:
-    require_array("q", call.q)
-    require_array("seq_lens", call.seq_lens)
+        results = execute_into_new(call, return_lse)
+        mark_written(call, out)
+        return results
+    require_array("q", q)
+    require_array("seq_lens", call["seq_lens"])
     if torch.compiler.is_compiling():
         return _ops.attend(call, return_lse)
-    with _dlpack.on_stream_of(call.q):
-        out, lse = _ops.attend(_for_dispatcher(call), return_lse)
-        out = _dlpack.like(call.q, out) if call.out is None else call.out
-        return out, _dlpack.like(call.q, lse) if lse is not None and return_lse else None
+    if is_slowed_by_default_device(call):
+        with without_torch_function():
+            return _attend(call, return_lse)
+    with _dlpack.on_stream_of(q):
+        result, lse = _ops.attend(_for_dispatcher(call), return_lse)
+        return _dlpack.like(q, result) if out is None else out, _dlpack.like(q, lse) if return_lse else None
 
 
 def _for_dispatcher(call: Call) -> Call:
     """The dispatcher takes only tensors, and would answer a wrong type with a RuntimeError."""
-    require_known_impl(call.impl)
+    require_known_impl(call.get("impl", "auto"))
     call = _dlpack.call_to_torch(call)
     reader.check_types(call)
     return call

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from xqa._call import Call
 from xqa._compile import pool_view
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
@@ -60,19 +61,16 @@ class KVCache:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"
 
-    def _addressing(self) -> tuple[Array | None, Array | None, int | None]:
-        """block_table, cache_indirection and cyclic_from."""
-        raise NotImplementedError
-
-    def _fields(self) -> tuple[Any, ...]:
-        """The leading fields of a Call."""
-        k_scale, v_scale, k_scales, v_scales = self.k_scale, self.v_scale, None, None
-        if type(k_scale) is not float and is_array(k_scale):
-            k_scale, k_scales = 1.0, k_scale
-        if type(v_scale) is not float and is_array(v_scale):
-            v_scale, v_scales = 1.0, v_scale
+    def _fields(self) -> Call:
         k, v = (self.k, self.v) if torch.compiler.is_compiling() else (self._k, self._v)
-        return k, v, self.layout, *self._addressing(), k_scale, v_scale, k_scales, v_scales
+        fields = {"k_cache": k, "v_cache": v, "layout": self.layout}
+        fields["k_scale" if type(self.k_scale) is float or not is_array(self.k_scale) else "k_scales"] = self.k_scale
+        fields["v_scale" if type(self.v_scale) is float or not is_array(self.v_scale) else "v_scales"] = self.v_scale
+        self._add_addressing(fields)
+        return fields
+
+    def _add_addressing(self, fields: Call) -> None:
+        raise NotImplementedError
 
 
 class KVLinearBuffer(KVCache):
@@ -101,8 +99,8 @@ class KVLinearBuffer(KVCache):
         self.cyclic_from = cyclic_from
         self.cache_indirection = cache_indirection
 
-    def _addressing(self) -> tuple[None, Array | None, int | None]:
-        return None, self.cache_indirection, self.cyclic_from
+    def _add_addressing(self, fields: Call) -> None:
+        fields["cache_indirection"], fields["cyclic_from"] = self.cache_indirection, self.cyclic_from
 
 
 class KVBlockArray(KVCache):
@@ -128,10 +126,10 @@ class KVBlockArray(KVCache):
         super().__init__(k, v, layout, k_scale, v_scale)
         self.block_table = require_array("block_table", block_table)
 
-    def _addressing(self) -> tuple[Array, None, None]:
+    def _add_addressing(self, fields: Call) -> None:
         if self.block_table is None:  # it would pass for a linear buffer
             require_array("block_table", None)
-        return self.block_table, None, None
+        fields["block_table"] = self.block_table
 
 
 class Rope:
@@ -151,12 +149,12 @@ class Rope:
         return f"Rope(cos={_summary(self.cos)}, sin={_summary(self.sin)}, interleaved={self.interleaved})"
 
 
-def fields_of(kv: KVCache, rope: Rope | None) -> tuple[Any, ...]:
-    """The fields of a Call that come from these two objects."""
+def fields_of(kv: KVCache, rope: Rope | None) -> Call:
+    """The fields of a call that come from these two objects."""
     if not isinstance(kv, KVCache):
         raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, not {type(kv).__name__}")
     if rope is None:
-        return *kv._fields(), None, None, False
+        return kv._fields()
     if not isinstance(rope, Rope):
         raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
-    return *kv._fields(), rope.cos, rope.sin, rope.interleaved
+    return {**kv._fields(), "rope_cos": rope.cos, "rope_sin": rope.sin, "rope_interleaved": rope.interleaved}

@@ -6,6 +6,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from xqa._torch_private import has_storage, is_view, storage_id
+
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
 
 
@@ -27,13 +29,13 @@ class PoolView(NamedTuple):
 
 def pool_view(array: Any, *, even_if_whole: bool = False) -> PoolView | None:
     """None for anything but an ordinary tensor that is part of a larger buffer."""
-    if torch.compiler.is_compiling() or type(array) is not Tensor or not torch._C._has_storage(array):
+    if torch.compiler.is_compiling() or type(array) is not Tensor or not has_storage(array):
         return None
     storage = array.untyped_storage()
     size = storage.nbytes()
     if (size == array.nbytes and not even_if_whole) or array.requires_grad:
         return None
-    key = storage._cdata, size, array.dtype
+    key = storage_id(storage), size, array.dtype
     pool = _pools.get(key)
     if pool is None:
         pool = _pools[key] = array.as_strided((size // array.itemsize,), (1,), 0)
@@ -43,8 +45,7 @@ def pool_view(array: Any, *, even_if_whole: bool = False) -> PoolView | None:
 def _keep_offset(view: Tensor) -> Tensor:
     """Inductor reads a written view's symbolic offset as 0 (torch 2.13), but gets any expression of it right."""
     offset = view.storage_offset()
-    is_view = view._base is not None or getattr(view, "_inference_mode_base", None) is not None
-    if not is_view or not isinstance(offset, torch.SymInt):
+    if not is_view(view) or not isinstance(offset, torch.SymInt):
         return view
     return view.as_strided(view.shape, view.stride(), offset % 2**62)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xqa._caches import Array, is_array
-from xqa._call import Call
+from xqa._call import CACHE_FIELDS, Call
 
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread
 _PUBLIC_NAMES = {"k_cache": "kv.k", "v_cache": "kv.v", "k_scales": "k_scale", "v_scales": "v_scale"}
@@ -55,13 +55,8 @@ def to_torch(name: str, array: Array, *, written: bool = False) -> Tensor:
 
 
 def call_to_torch(call: Call) -> Call:
-    written = ("out",) if call.k is None else ("out", "k_cache", "v_cache")
-    tensors: dict[str, Any] = {
-        name: to_torch(_PUBLIC_NAMES.get(name, name), value, written=name in written)
-        for name, value in zip(call._fields, call, strict=True)
-        if value is not None and is_foreign(value)
-    }
-    return call._replace(**tensors)
+    written = ("out",) if call.get("k") is None else ("out", *CACHE_FIELDS)
+    return {name: to_torch(_PUBLIC_NAMES.get(name, name), x, written=name in written) for name, x in call.items()}
 
 
 def like(model: Array, tensor: Tensor) -> Array:

@@ -5,14 +5,10 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from xqa import _C, _torch_impl
-from xqa._call import Call, require_known_impl
+from xqa import _C, _torch_impl, _torch_private
+from xqa._call import CACHE_FIELDS, Call, empty_lse, empty_out, require_known_impl
 
 CPU_KEY = -1
 
@@ -25,7 +21,7 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
         address, device = tensor.data_ptr(), tensor.get_device()
     else:
         # Here a pointer may be a handle. The core only looks for overlaps, so a range of its own per storage serves.
-        storage = tensor.untyped_storage()._cdata // 16 % 2**24
+        storage = _torch_private.storage_id(tensor.untyped_storage()) // 16 % 2**24
         address = (storage + 1 << 38) + int(tensor.storage_offset()) * tensor.element_size()
         device = CPU_KEY - 1 - abs(hash(tensor.device)) % 2**32
     return address, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), device
@@ -38,19 +34,17 @@ def can_skip_dispatcher(call: Call) -> bool:
     """Whether nothing that traces, transforms or differentiates torch ops could tell."""
     return (
         not torch.compiler.is_compiling()
-        and not (_len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _are_functorch_transforms_active())
-        and not (torch._C._get_tracing_state() or torch.autograd._profiler_enabled() or forward_ad._current_level >= 0)
+        and not _torch_private.are_ops_observed()
         and reader.is_plain(call, torch.is_grad_enabled())
-        and not call.k_cache.is_meta
+        and not call["k_cache"].is_meta
     )
 
 
 def is_slowed_by_default_device(call: Call) -> bool:
     """`torch.set_default_device` sends every tensor method through Python, though nothing here uses the default."""
-    modes = _get_current_function_mode_stack() if _is_torch_function_mode_enabled() else []
-    if len(modes) != 1 or type(modes[0]) is not DeviceContext:
+    if not _torch_private.is_default_device_the_only_mode():
         return False
-    with torch._C.DisableTorchFunction():
+    with _torch_private.without_torch_function():
         return reader.is_plain(call, False)
 
 
@@ -69,15 +63,15 @@ def implementation(device_key: int, impl: str) -> _C.DecoderXQAImpl:
 
 
 def execute(call: Call) -> None:
-    """Fills `call.out` and `call.lse`, and writes `call.k` and `call.v` to the cache."""
-    impl = call.impl
+    """Fills the call's `out` and `lse`, and writes its `k` and `v` to the cache."""
+    impl = call.get("impl", "auto")
     require_known_impl(impl)
     native = reader.read(call)
     if impl == "torch":
         _run_torch(call, native)
         return
     try:
-        _run_kernels(call, native)
+        _run_kernels(call, native, impl)
     except _C.UnsupportedError as error:
         if impl != "auto":
             raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
@@ -85,28 +79,38 @@ def execute(call: Call) -> None:
         _run_torch(call, native)
 
 
-def mark_written(call: Call) -> None:
+def execute_into_new(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Adds to the call the outputs that it lacks, and returns them filled."""
+    if call.get("out") is None:
+        call["out"] = empty_out(call["q"], call["v_cache"])
+    if return_lse:
+        call["lse"] = empty_lse(call["q"])
+    execute(call)
+    return call["out"], call.get("lse")
+
+
+def mark_written(call: Call, out: Tensor | None) -> None:
     """Lets autograd notice that a tensor which it saved has changed."""
-    if call.k is not None:
-        increment_version((call.k_cache, call.v_cache))
-    if call.out is not None:
-        increment_version(call.out)
+    if call.get("k") is not None:
+        increment_version([call[name] for name in CACHE_FIELDS if call.get(name) is not None])
+    if out is not None:
+        increment_version(out)
 
 
-def _run_kernels(call: Call, native: _C.NativeCall) -> None:
-    cache = call.k_cache
+def _run_kernels(call: Call, native: _C.NativeCall, impl: str) -> None:
+    cache = call["k_cache"]
     if cache.is_cpu:
         device, stream, allocate = CPU_KEY, 0, None
     elif has_kernels(cache):
         device = cache.get_device()
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = _torch_private.current_raw_stream(device)
 
         def allocate(size: int) -> Tensor:
             return cache.new_empty(size, dtype=torch.uint8)
     else:
         native.check_arguments()
         raise _C.UnsupportedError(no_kernels_reason(cache))
-    target = runner_of(device) if call.impl == "auto" else implementation(device, call.impl)
+    target = runner_of(device) if impl == "auto" else implementation(device, impl)
     target.run(native, torch.get_num_threads(), stream, allocate)
 
 
@@ -116,12 +120,11 @@ def no_kernels_reason(tensor: Tensor) -> str:
 
 def _run_torch(call: Call, native: _C.NativeCall) -> None:
     native.check_arguments()
-    if call.k_cache.is_cpu:
+    if call["k_cache"].is_cpu:
         reader.check_indices(call)
-    elif call.check:
+    elif call.get("check"):
         names = ("block_table", "cache_indirection", "seq_lens", "seq_starts", "cu_seqlens_q", "draft_mask", "slots")
-        on_host = {name: tensor.cpu() for name in names if (tensor := getattr(call, name)) is not None}
-        reader.check_indices(call._replace(**on_host))
+        reader.check_indices(call | {name: call[name].cpu() for name in names if call.get(name) is not None})
     _torch_impl.run(call)
 
 
@@ -132,4 +135,4 @@ def _warn_once(reason: str) -> None:
     global _warned
     if not _warned:
         _warned = True
-        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=5)
+        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=6)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from xqa import _C, _dlpack
-from xqa._api import decode_attention
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, fields_of, require_array
+from xqa._api import call_of
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
 from xqa._call import IMPLS, Call, empty_out, require_known_impl
 from xqa._execute import has_kernels, implementation, no_kernels_reason, reader
 
@@ -36,8 +36,8 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
 
     chosen, kernel, note, reasons = None, None, "", {}
     for impl in IMPLS[1:]:
-        if call.impl not in ("auto", impl):
-            reasons[impl] = f"impl={call.impl!r} was asked for"
+        if call["impl"] not in ("auto", impl):
+            reasons[impl] = f"impl={call['impl']!r} was asked for"
         elif chosen is not None:
             reasons[impl] = f"{chosen} comes first"
         else:
@@ -50,26 +50,20 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
 
 
 def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
-    unknown = options.keys() - (decode_attention.__kwdefaults__ or {})
-    if unknown:
-        raise TypeError(f"explain() got an unexpected keyword argument {min(unknown)!r}")
     options.pop("return_lse", None)  # no kernel depends on it
-    fields = fields_of(kv, options.pop("rope", None))
-    call = Call(*fields, q=require_array("q", q), seq_lens=seq_lens, **options)  # type: ignore[misc]
-    require_known_impl(call.impl)
-    call = _dlpack.call_to_torch(call)
-    assert call.q is not None
-    return call if call.out is not None else call._replace(out=empty_out(call.q, call.v_cache))
+    call = _dlpack.call_to_torch({"impl": "auto"} | call_of(require_array("q", q), kv, seq_lens, options))
+    require_known_impl(call["impl"])
+    return call if call.get("out") is not None else call | {"out": empty_out(call["q"], call["v_cache"])}
 
 
 def _judge(impl: str, call: Call, native: _C.NativeCall) -> tuple[str | None, str]:
     """The kernel and a note, or None and the reason."""
-    cache = call.k_cache
+    cache = call["k_cache"]
     if impl == "torch":
         return "plain PyTorch", ""
     if not has_kernels(cache):
         return None, no_kernels_reason(cache)
-    if call.impl == "auto" and cache.is_cpu and impl != "cpu":
+    if call["impl"] == "auto" and cache.is_cpu and impl != "cpu":
         return None, "the tensors are on the CPU"
     verdict = implementation(cache.get_device(), impl).should_use(native)
     return verdict.kernel if verdict.usable else None, verdict.reason

@@ -6,20 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa._api import Impl, decode_attention
+from xqa._api import OPTIONS, Impl, decode_attention
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope
-from xqa._call import require_known_impl
+from xqa._call import FIELDS, require_known_impl
 from xqa._dlpack import to_torch
 
-_DEFAULTS = {"scale": None, "window": None, "sink_tokens": 0, "softcap": None, "batch_invariant": False, "impl": "auto"}
-_FIXED = (*_DEFAULTS, "sinks", "alibi_slopes", "rope")
+_TENSORS = ("sinks", "alibi_slopes", "rope")
 
 
 class DecodeAttention(torch.nn.Module):
     """Holds the options of `decode_attention` that are fixed for a layer; `forward` takes the rest.
 
+    Any other option that is not a tensor may be fixed too.
     Its tensors follow the module's device. `sinks` is learned, so it alone follows the dtype and is saved.
     """
+
+    _scalars: tuple[str, ...] = (
+        "scale",
+        "window",
+        "sink_tokens",
+        "softcap",
+        "batch_invariant",
+        "impl",
+    )  # in any pickle
 
     def __init__(
         self,
@@ -33,17 +42,19 @@ class DecodeAttention(torch.nn.Module):
         rope: Rope | None = None,
         batch_invariant: bool = False,
         impl: Impl = "auto",
+        **others: Any,
     ) -> None:
         super().__init__()
-        require_known_impl(impl)
         if rope is not None and not isinstance(rope, Rope):
             raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
-        self.scale = scale
-        self.window = window
-        self.sink_tokens = sink_tokens
-        self.softcap = softcap
-        self.batch_invariant = batch_invariant
-        self.impl = impl
+        scalars = {"scale": scale, "window": window, "sink_tokens": sink_tokens, "softcap": softcap, **others}
+        scalars |= {"batch_invariant": batch_invariant, "impl": impl}
+        for name, value in scalars.items():
+            if name not in OPTIONS or FIELDS.get(name, ("Tensor?",))[0] == "Tensor?":
+                raise TypeError(f"a DecodeAttention cannot fix {name}")
+            setattr(self, name, value)
+        require_known_impl(impl)
+        self._scalars = tuple(scalars)
         self.rope_interleaved = rope is not None and rope.interleaved
         self._hold("sinks", sinks, persistent=True)
         self._hold("alibi_slopes", alibi_slopes)
@@ -67,25 +78,13 @@ class DecodeAttention(torch.nn.Module):
 
     def forward(self, q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Any:
         for name in options:
-            if name in _FIXED:
+            if name in self._scalars or name in _TENSORS:
                 raise TypeError(f"{name} is fixed when a DecodeAttention is made, so a call cannot take it")
         cos = self.rope_cos
-        return decode_attention(
-            q,
-            kv,
-            seq_lens,
-            rope=None if cos is None else Rope(cos, self.rope_sin, interleaved=self.rope_interleaved),
-            scale=self.scale,
-            window=self.window,
-            sink_tokens=self.sink_tokens,
-            softcap=self.softcap,
-            sinks=self.sinks,
-            alibi_slopes=self.alibi_slopes,
-            batch_invariant=self.batch_invariant,
-            impl=self.impl,
-            **options,
-        )
+        rope = None if cos is None else Rope(cos, self.rope_sin, interleaved=self.rope_interleaved)
+        for name in self._scalars:
+            options[name] = getattr(self, name)
+        return decode_attention(q, kv, seq_lens, rope=rope, sinks=self.sinks, alibi_slopes=self.alibi_slopes, **options)
 
     def extra_repr(self) -> str:
-        given = {name: getattr(self, name) for name, default in _DEFAULTS.items() if getattr(self, name) != default}
-        return ", ".join(f"{name}={value!r}" for name, value in given.items())
+        return ", ".join(f"{name}={x!r}" for name in self._scalars if (x := getattr(self, name)) != OPTIONS[name])

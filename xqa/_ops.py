@@ -6,23 +6,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xqa._call import Call, empty_lse, empty_out
+from xqa._call import DEFAULTS, FIELDS, Call, empty_lse, empty_out
 from xqa._compile import writable
-from xqa._execute import can_skip_dispatcher, execute, mark_written
+from xqa._execute import can_skip_dispatcher, execute, execute_into_new, mark_written
+from xqa._torch_private import is_in_forward_mode, run_below_autograd
 
-_CACHE_OPTIONS = (
-    "Tensor? block_table=None, Tensor? cache_indirection=None, SymInt? cyclic_from=None, "
-    "float k_scale=1.0, float v_scale=1.0, Tensor? k_scales=None, Tensor? v_scales=None, Tensor? cu_seqlens_q=None"
-)
-_ATTENTION_OPTIONS = (
-    "SymInt? max_q_len=None, Tensor? draft_mask=None, Tensor? seq_starts=None, float? scale=None, "
-    "SymInt? window=None, SymInt sink_tokens=0, float? softcap=None, Tensor? sinks=None, Tensor? alibi_slopes=None, "
-    "bool batch_invariant=False, bool check=False"
-)
-_ROPE_OPTIONS = "Tensor? rope_cos=None, Tensor? rope_sin=None, bool rope_interleaved=False"
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
 _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? seq_lens, str layout"
 _OUTPUTS = "Tensor(c!) out, Tensor(d!)? lse"
+
+# These options have their places. A field that is not named here comes after them, in the ops that attend.
+_CACHE = "block_table cache_indirection cyclic_from k_scale v_scale k_scales v_scales cu_seqlens_q"
+_ATTENTION = "max_q_len draft_mask seq_starts scale window sink_tokens softcap sinks alibi_slopes batch_invariant check"
+_ROPE = "rope_cos rope_sin rope_interleaved"
+_PLACED = f"q k_cache v_cache k v seq_lens layout out lse {_CACHE} {_ATTENTION} {_ROPE} slots impl".split()
+_LATER = " ".join(name for name in FIELDS if name not in _PLACED)
 
 _library = torch.library.Library("xqa", "DEF")
 
@@ -35,14 +33,19 @@ def _has_tangent(value: Any) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
+def _no_lse(call: Call) -> Tensor:
+    return call["q"].new_empty(0, dtype=torch.float32)
+
+
 class _Op:
     """Defines one op, whose arguments are named after the fields of a Call. A functional one returns (out, lse)."""
 
-    def __init__(self, name: str, *groups: str, functional: bool = False) -> None:
-        arguments = ", ".join([*groups, 'str impl="auto"'])
+    def __init__(self, name: str, leading: str, options: str, *, functional: bool = False) -> None:
+        declared = [*leading.split(", "), *(f"{FIELDS[x][0]} {x}={FIELDS[x][1]!r}" for x in options.split())]
+        arguments = ", ".join(declared)
         self.functional = functional
-        self.fields = tuple(argument.split()[1].partition("=")[0] for argument in arguments.split(", "))
-        self.written = tuple(index for index, argument in enumerate(arguments.split(", ")) if "!) " in argument)
+        self.fields = tuple(argument.split()[1].partition("=")[0] for argument in declared)
+        self.written = tuple(index for index, argument in enumerate(declared) if "!)" in argument)
         returns = ", *, bool return_lse=False) -> (Tensor, Tensor)" if functional else ") -> ()"
         _library.define(f"{name}({arguments}{returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
@@ -51,27 +54,24 @@ class _Op:
         torch.library.register_fake(self.overload, self._fake, lib=_library)
 
     def __call__(self, call: Call, **options: bool) -> Any:
-        arguments = [getattr(call, field) for field in self.fields]
+        arguments = [call.get(field, DEFAULTS[field]) for field in self.fields]
         for index in self.written:
-            arguments[index] = writable(arguments[index])
+            if arguments[index] is not None:
+                arguments[index] = writable(arguments[index])
         return self.overload(*arguments, **options)
 
     def _parse(self, arguments: tuple[Any, ...]) -> Call:
-        return Call(**dict(zip(self.fields, arguments, strict=False)))  # the dispatcher drops trailing defaults
+        return dict(zip(self.fields, arguments, strict=False))  # the dispatcher drops trailing defaults
 
     def _fake(self, *arguments: Any, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
         call = self._parse(arguments)
         # One meta tensor among real ones also leads here, and would pass for a call that ran.
-        for name, value in zip(call._fields, call, strict=True):
-            if isinstance(value, Tensor) and value.device != call.k_cache.device:
-                raise ValueError(f"{name} is on device {value.device}, but kv.k is on {call.k_cache.device}")
-        return self._allocate(call, return_lse) if self.functional else None
-
-    @staticmethod
-    def _allocate(call: Call, return_lse: bool) -> tuple[Tensor, Tensor]:
-        assert call.q is not None
-        lse = empty_lse(call.q) if return_lse else call.q.new_empty(0, dtype=torch.float32)
-        return empty_out(call.q, call.v_cache), lse
+        for name, value in call.items():
+            if isinstance(value, Tensor) and value.device != call["k_cache"].device:
+                raise ValueError(f"{name} is on device {value.device}, but kv.k is on {call['k_cache'].device}")
+        if not self.functional:
+            return None
+        return empty_out(call["q"], call["v_cache"]), empty_lse(call["q"]) if return_lse else _no_lse(call)
 
     def _run(self, *arguments: Any, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
         return self._execute(self._parse(arguments), return_lse)
@@ -80,24 +80,22 @@ class _Op:
         if not self.functional:
             execute(call)
             return None
-        out, lse = self._allocate(call, return_lse)
-        execute(call.with_outputs(out, lse if return_lse else None))
-        return out, lse
+        out, lse = execute_into_new(call, return_lse)
+        return out, _no_lse(call) if lse is None else lse
 
     def _run_under_autograd(self, keys: Any, *arguments: Any, **options: bool) -> Any:
         call = self._parse(arguments)
         if can_skip_dispatcher(call):
             results = self._execute(call, **options)
-        elif forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        elif is_in_forward_mode() and any(map(_has_tangent, arguments)):
             raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
-        elif torch.is_grad_enabled() and call.q is not None and any(map(_requires_grad, arguments)):
+        elif torch.is_grad_enabled() and "q" in call and any(map(_requires_grad, arguments)):
             if not self.functional:
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
         else:
-            with torch._C._AutoDispatchBelowAutograd():
-                results = self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
-        mark_written(call)
+            results = run_below_autograd(self.overload, keys, *arguments, **options)
+        mark_written(call, None if self.functional else call.get("out"))
         return results
 
 
@@ -126,22 +124,21 @@ class _InferenceOnly(torch.autograd.Function):
         return None, None, *(like and torch.ops.xqa._refuse_backward(gradients[0], *like) for like in ctx.inputs)
 
 
-_ATTEND = (_CACHE_OPTIONS, _ATTENTION_OPTIONS)
-_decode = _Op("decode_attention", _READ, *_ATTEND, functional=True)
-_decode_out = _Op("decode_attention_out", _READ, _OUTPUTS, *_ATTEND)
-_append_decode = _Op("append_and_decode", "Tensor q", _WRITE, *_ATTEND, _ROPE_OPTIONS, functional=True)
-_append_decode_out = _Op("append_and_decode_out", "Tensor q", _WRITE, _OUTPUTS, *_ATTEND, _ROPE_OPTIONS)
-append = _Op("append_kv", _WRITE, _CACHE_OPTIONS, "Tensor? slots=None", _ROPE_OPTIONS)
+_ATTEND = f"{_CACHE} {_ATTENTION} impl {_LATER}"
+_APPEND_ATTEND = f"{_CACHE} {_ATTENTION} {_ROPE} impl {_LATER}"
+_decode = _Op("decode_attention", _READ, _ATTEND, functional=True)
+_decode_out = _Op("decode_attention_out", f"{_READ}, {_OUTPUTS}", _ATTEND)
+_append_decode = _Op("append_and_decode", f"Tensor q, {_WRITE}", _APPEND_ATTEND, functional=True)
+_append_decode_out = _Op("append_and_decode_out", f"Tensor q, {_WRITE}, {_OUTPUTS}", _APPEND_ATTEND)
+append = _Op("append_kv", _WRITE, f"{_CACHE} slots {_ROPE} impl")
 
 
-def attend(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    assert call.q is not None
-    if call.k is None and (call.v is not None or call.rope_cos is not None):
+def attend(call: Call, return_lse: bool) -> tuple[Tensor, Any]:
+    appends = call.get("k") is not None
+    if not appends and (call.get("v") is not None or call.get("rope_cos") is not None):
         raise ValueError("k is required with v and with rope")
-    if call.out is None:
-        return (_decode if call.k is None else _append_decode)(call, return_lse=return_lse)
-    lse = empty_lse(call.q) if return_lse else None
-    fields: list[Any] = [*call]  # an older Dynamo cannot trace `_replace`
-    fields[-1] = lse
-    (_decode_out if call.k is None else _append_decode_out)(Call(*fields))
-    return call.out, lse
+    if call.get("out") is None:
+        return (_append_decode if appends else _decode)(call, return_lse=return_lse)
+    lse = empty_lse(call["q"]) if return_lse else None
+    (_append_decode_out if appends else _decode_out)({**call, "lse": lse})
+    return call["out"], lse

@@ -1,5 +1,6 @@
 """Decoding over a cache that is sharded by sequence across a `torch.distributed` group."""
 
+import inspect
 import math
 from typing import Any
 
@@ -10,20 +11,9 @@ import xqa
 
 __all__ = ["decode_attention"]
 
-_POSITIONS = "a shard does not know its tokens' positions in the whole sequence"
-_DRAFTS = "every shard would take its own last tokens for the drafts"
-_APPEND = "every shard would append the token; call xqa.append_kv on the rank that owns it"
-_REFUSED = {
-    "window": _POSITIONS,
-    "sink_tokens": _POSITIONS,
-    "alibi_slopes": _POSITIONS,
-    "rope": _POSITIONS,
-    "draft_mask": _DRAFTS,
-    "cu_seqlens_q": _DRAFTS,
-    "max_q_len": _DRAFTS,
-    "k": _APPEND,
-    "v": _APPEND,
-}
+# An option that is not listed is refused, until someone has thought about what sharding does to it.
+_ALLOWED = ("seq_starts", "scale", "softcap", "batch_invariant", "check", "impl", "kernel_type")
+_PARAMETERS = inspect.signature(xqa.decode_attention).parameters
 
 
 def decode_attention(
@@ -72,11 +62,12 @@ def _refuse_what_sharding_breaks(q: Any, kv: Any, options: dict[str, Any]) -> No
         raise TypeError(f"q must be a torch.Tensor, got {type(q).__name__}")
     if not isinstance(kv, xqa.KVLinearBuffer | xqa.KVBlockArray):
         raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, got {type(kv).__name__}")
-    for name, reason in _REFUSED.items():
-        value = options.get(name)
-        if value is not None and not (name == "sink_tokens" and value == 0):
-            raise ValueError(f"{name} cannot be used with a sharded cache: {reason}")
+    for name, value in options.items():
+        if name not in _PARAMETERS:
+            raise TypeError(f"decode_attention() got an unexpected keyword argument {name!r}")
+        if name not in _ALLOWED and value is not _PARAMETERS[name].default:
+            raise ValueError(f"{name} cannot be used with a sharded cache")
     if q.dim() == 4 and q.shape[1] != 1:
-        raise ValueError(f"q must hold one token a request with a sharded cache: {_DRAFTS}")
+        raise ValueError("q must hold one token a request with a sharded cache")
     if getattr(kv, "cyclic_from", None) is not None:
-        raise ValueError(f"cyclic_from cannot be used with a sharded cache: {_POSITIONS}")
+        raise ValueError("cyclic_from cannot be used with a sharded cache")

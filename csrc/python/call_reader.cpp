@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "python/fields.h"
 #include "runner/arguments.h"
 
 // Interned once for each use, because making the string would cost more than the look-up.
@@ -86,21 +87,27 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
   return result;
 }
 
+// A field's type in a torch schema, and its default.
+py::tuple declare(const TensorView* /*absent*/) { return py::make_tuple("Tensor?", py::none()); }
+py::tuple declare(const bool* flag) { return py::make_tuple("bool", *flag); }
+py::tuple declare(const int64_t* number) { return py::make_tuple("SymInt", *number); }
+py::tuple declare(const std::optional<int64_t>* /*absent*/) { return py::make_tuple("SymInt?", py::none()); }
+py::tuple declare(const float* number) { return py::make_tuple("float", *number); }
+py::tuple declare(const std::optional<double>* /*absent*/) { return py::make_tuple("float?", py::none()); }
+py::tuple declare(const KVLayout* /*required*/) { return py::make_tuple("str", py::none()); }
+py::tuple declare(const std::optional<XQAKernelType>* /*absent*/) { return py::make_tuple("str?", py::none()); }
+
 }  // namespace
 
-// One call's fields, by name. None is an absent tensor or number.
-class CallReader::Fields {
+// Converts one call's values, each to the type of its field.
+class CallReader::Values {
  public:
-  Fields(const CallReader& reader, const py::handle& call, Reading reading)
-      : reader_(reader), call_(call), reading_(reading) {}
+  Values(const CallReader& reader, Reading reading) : reader_(reader), reading_(reading) {}
 
-  // `label` is the public name, where it differs from the field's.
-  TensorView tensor(const py::handle& field, const char* label = nullptr) {
-    const py::object value = call_.attr(field);
-    if (value.is_none()) return {};
-    const char* name = label != nullptr ? label : PyUnicode_AsUTF8(field.ptr());
+  void read(const char* name, const py::handle& value, TensorView& tensor) {
+    if (value.is_none()) return;
     if (!isTensor(value)) refuseType(name, "a tensor or a DLPack array", value);
-    if (reading_ == Reading::kNoTensors) return {};
+    if (reading_ == Reading::kNoTensors) return;
 
     std::optional<PlacedView> placed;
     if (reader_.exchange_ != nullptr) placed = borrow(*reader_.exchange_, value);
@@ -114,49 +121,48 @@ class CallReader::Fields {
       refuse(name, " is on device ", text(value.attr("device")), ", but ", firstName_, " is on ",
              text(first_.attr("device")));
     }
-    return placed->view;
+    tensor = placed->view;
+  }
+
+  template <typename T>
+  void read(const char* name, const py::handle& value, std::optional<T>& option) {
+    if (!value.is_none()) read(name, value, option.emplace());
   }
 
   // Saturates, so that a huge window is simply no window.
-  std::optional<int64_t> integer(const py::handle& field) const {
-    const py::object value = call_.attr(field);
-    if (value.is_none()) return std::nullopt;
-    if (PyIndex_Check(value.ptr()) == 0 || PyBool_Check(value.ptr()) || isTensor(value)) {
-      refuseType(text(field), "an int", value);
-    }
-    const Py_ssize_t number = PyNumber_AsSsize_t(value.ptr(), nullptr);
-    if (number == -1 && PyErr_Occurred() != nullptr) refuseType(text(field), "an int", value);
-    return number;
+  void read(const char* name, const py::handle& value, int64_t& number) const {
+    if (value.is_none()) return;
+    if (PyIndex_Check(value.ptr()) == 0 || PyBool_Check(value.ptr()) || isTensor(value))
+      refuseType(name, "an int", value);
+    number = PyNumber_AsSsize_t(value.ptr(), nullptr);
+    if (number == -1 && PyErr_Occurred() != nullptr) refuseType(name, "an int", value);
   }
 
-  std::optional<double> real(const py::handle& field) const {
-    const py::object value = call_.attr(field);
-    if (value.is_none()) return std::nullopt;
-    if (PyBool_Check(value.ptr()) || isTensor(value)) refuseType(text(field), "a float", value);
-    const double number = PyFloat_AsDouble(value.ptr());
-    if (number == -1 && PyErr_Occurred() != nullptr) refuseType(text(field), "a float", value);
-    return number;
+  void read(const char* name, const py::handle& value, double& number) const {
+    if (PyBool_Check(value.ptr()) || isTensor(value)) refuseType(name, "a float", value);
+    number = PyFloat_AsDouble(value.ptr());
+    if (number == -1 && PyErr_Occurred() != nullptr) refuseType(name, "a float", value);
   }
 
-  bool flag(const py::handle& field) const {
-    const py::object value = call_.attr(field);
-    if (!PyBool_Check(value.ptr())) refuseType(text(field), "a bool", value);
-    return value.ptr() == Py_True;
+  void read(const char* name, const py::handle& value, float& number) const {
+    double wide = 0;
+    read(name, value, wide);
+    if (std::abs(wide) > std::numeric_limits<float>::max()) refuse(name, " must be finite in float32, not ", wide);
+    number = static_cast<float>(wide);
   }
 
-  KVLayout layout() const {
-    const py::object value = call_.attr(XQA_NAME("layout"));
-    if (value.equal(XQA_NAME("HND"))) return KVLayout::kHND;
-    if (value.equal(XQA_NAME("NHD"))) return KVLayout::kNHD;
-    refuse("layout must be 'HND' or 'NHD', not ", text(py::repr(value)));
+  static void read(const char* name, const py::handle& value, bool& flag) {
+    if (!PyBool_Check(value.ptr())) refuseType(name, "a bool", value);
+    flag = value.ptr() == Py_True;
   }
 
-  KVScale scale(const py::handle& numberField, const py::handle& tensorField) {
-    constexpr double kLargest = std::numeric_limits<float>::max();
-    const std::optional<double> number = real(numberField);
-    if (!number) refuseType(text(numberField), "a float or a tensor", py::none());
-    if (std::abs(*number) > kLargest) refuse(text(numberField), " must be finite in float32, not ", *number);
-    return {static_cast<float>(*number), tensor(tensorField, PyUnicode_AsUTF8(numberField.ptr()))};
+  static void read(const char* name, const py::handle& value, KVLayout& layout) {
+    layout = isFirst(name, value, XQA_NAME("HND"), XQA_NAME("NHD")) ? KVLayout::kHND : KVLayout::kNHD;
+  }
+
+  static void read(const char* name, const py::handle& value, XQAKernelType& type) {
+    type = isFirst(name, value, XQA_NAME("ampere"), XQA_NAME("hopper")) ? XQAKernelType::kAMPERE_WARP_SPECIALIZED
+                                                                        : XQAKernelType::kHOPPER_WARP_SPECIALIZED;
   }
 
  private:
@@ -165,21 +171,38 @@ class CallReader::Fields {
                               reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(reader_.plainTypes_.ptr(), 0))) != 0;
   }
 
-  [[noreturn]] static void refuseType(const std::string& name, const char* wanted, const py::handle& value) {
+  static bool isFirst(const char* name, const py::handle& value, const py::handle& first, const py::handle& second) {
+    if (value.equal(first)) return true;
+    if (value.equal(second)) return false;
+    refuse(name, " must be '", text(first), "' or '", text(second), "', not ", text(py::repr(value)));
+  }
+
+  [[noreturn]] static void refuseType(const char* name, const char* wanted, const py::handle& value) {
     PyErr_Clear();
     refuse<ArgumentTypeError>(name, " must be ", wanted, ", not ", Py_TYPE(value.ptr())->tp_name);
   }
 
   const CallReader& reader_;
-  py::handle call_;
   Reading reading_;
-  py::object first_;
+  py::handle first_;
   const char* firstName_ = nullptr;
   int64_t deviceKey_ = 0;
 };
 
+py::dict CallReader::fields() {
+  FlatCall defaults;
+  py::dict result;
+  for (const Field& field : kFields) {
+    result[field.name] = std::visit([](const auto* place) { return declare(place); }, field.in(defaults));
+  }
+  return result;
+}
+
 CallReader::CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::function inspect)
     : plainTypes_(std::move(plainTypes)), inspect_(std::move(inspect)) {
+  for (const Field& field : kFields) {
+    fieldIndices_[py::reinterpret_steal<py::str>(PyUnicode_InternFromString(field.name))] = &field - kFields;
+  }
   if (PyCapsule_IsValid(exchangeApi.ptr(), dlpack::kExchangeCapsule) == 0) return;
   const auto* api =
       static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(exchangeApi.ptr(), dlpack::kExchangeCapsule));
@@ -187,53 +210,31 @@ CallReader::CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::
   if (api != nullptr && api->borrow != nullptr) exchange_ = api;
 }
 
-NativeCall CallReader::read(const py::tuple& call, Reading reading) const {
-  Fields fields(*this, call, reading);
-  XQAParams params;
-  params.q = fields.tensor(XQA_NAME("q"));
-  const TensorView keys = fields.tensor(XQA_NAME("k_cache"), "kv.k");
-  const TensorView values = fields.tensor(XQA_NAME("v_cache"), "kv.v");
-  params.out = fields.tensor(XQA_NAME("out"));
-  params.lse = fields.tensor(XQA_NAME("lse"));
-  params.seqLens = fields.tensor(XQA_NAME("seq_lens"));
-  params.seqStarts = fields.tensor(XQA_NAME("seq_starts"));
-  params.cuSeqlensQ = fields.tensor(XQA_NAME("cu_seqlens_q"));
-  params.maxQLen = fields.integer(XQA_NAME("max_q_len"));
-  params.draftMask = fields.tensor(XQA_NAME("draft_mask"));
-  params.scale = fields.real(XQA_NAME("scale"));
-  params.window = fields.integer(XQA_NAME("window"));
-  params.sinkTokens = fields.integer(XQA_NAME("sink_tokens")).value_or(0);
-  params.softcap = fields.real(XQA_NAME("softcap"));
-  params.sinks = fields.tensor(XQA_NAME("sinks"));
-  params.alibiSlopes = fields.tensor(XQA_NAME("alibi_slopes"));
-  params.k = fields.tensor(XQA_NAME("k"));
-  params.v = fields.tensor(XQA_NAME("v"));
-  params.slots = fields.tensor(XQA_NAME("slots"));
-  params.ropeCos = fields.tensor(XQA_NAME("rope_cos"), "rope.cos");
-  params.ropeSin = fields.tensor(XQA_NAME("rope_sin"), "rope.sin");
-  params.ropeInterleaved = fields.flag(XQA_NAME("rope_interleaved"));
-  params.batchInvariant = fields.flag(XQA_NAME("batch_invariant"));
-  params.check = fields.flag(XQA_NAME("check"));
+NativeCall CallReader::read(const py::dict& call, Reading reading) const {
+  Values values(*this, reading);
+  FlatCall flat;
+  for (const auto& entry : call) {
+    PyObject* index = PyDict_GetItem(fieldIndices_.ptr(), entry.first.ptr());
+    if (index == nullptr) {
+      if (entry.first.equal(XQA_NAME("impl"))) continue;  // which of the core's objects to call
+      refuse<ArgumentTypeError>("a call has no field named ", text(entry.first));
+    }
+    const Field& field = kFields[PyLong_AsSize_t(index)];
+    std::visit([&](auto* place) { values.read(field.label, entry.second, *place); }, field.in(flat));
+  }
+  if (!flat.blockTable) return {call, std::move(flat.params), flat.kv};
 
-  KVLinearBuffer linear(keys, values, fields.layout());
-  linear.kScale = fields.scale(XQA_NAME("k_scale"), XQA_NAME("k_scales"));
-  linear.vScale = fields.scale(XQA_NAME("v_scale"), XQA_NAME("v_scales"));
-  linear.cyclicFrom = fields.integer(XQA_NAME("cyclic_from"));
-  linear.cacheIndirection = fields.tensor(XQA_NAME("cache_indirection"));
-  const TensorView blockTable = fields.tensor(XQA_NAME("block_table"));
-  if (!blockTable) return {call, std::move(params), linear};
-
-  if (linear.cyclicFrom || linear.cacheIndirection) {
+  if (flat.kv.cyclicFrom || flat.kv.cacheIndirection) {
     refuse("cyclic_from and cache_indirection belong to a linear buffer, so they do not go with block_table");
   }
-  KVBlockArray paged(keys, values, blockTable, linear.layout);
-  paged.kScale = linear.kScale;
-  paged.vScale = linear.vScale;
-  return {call, std::move(params), paged};
+  KVBlockArray paged({}, {}, flat.blockTable, flat.kv.layout);
+  static_cast<KVCache&>(paged) = flat.kv;
+  return {call, std::move(flat.params), paged};
 }
 
-bool CallReader::isPlain(const py::tuple& call, bool gradEnabled) const {
-  return std::all_of(call.begin(), call.end(), [&](const py::handle& value) {
+bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
+  return std::all_of(call.begin(), call.end(), [&](const auto& entry) {
+    const py::handle value = entry.second;
     PyObject* object = value.ptr();
     if (value.is_none() || PyLong_Check(object) || PyFloat_CheckExact(object) || PyUnicode_Check(object)) return true;
     const py::handle type = py::type::handle_of(value);

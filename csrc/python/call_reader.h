@@ -1,4 +1,4 @@
-// From Python's `xqa._call.Call` to the core's arguments, without linking to libtorch.
+// From Python's dict of a call's fields to the core's arguments, without linking to libtorch.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -31,18 +31,22 @@ class CallReader {
   // `inspect(tensor)` is the slower way in: it returns (address, dtype name, shape, strides, device key).
   CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::function inspect);
 
+  // Each field's type in a torch schema and its default, by name.
+  static py::dict fields();
+
   // Checks Python types, and that the tensors share a device. The rest is left to the core.
-  NativeCall read(const py::tuple& call, Reading reading) const;
+  NativeCall read(const py::dict& call, Reading reading) const;
 
   // Whether the call holds only numbers, strings and ordinary tensors, for which torch's dispatcher would do nothing.
-  bool isPlain(const py::tuple& call, bool gradEnabled) const;
+  bool isPlain(const py::dict& call, bool gradEnabled) const;
 
  private:
-  class Fields;
+  class Values;
 
   py::tuple plainTypes_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
   py::function inspect_;
+  py::dict fieldIndices_;
 };
 
 }  // namespace xqa::python

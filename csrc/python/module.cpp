@@ -60,12 +60,13 @@ void bindCalls(py::module_& module) {
 
   py::class_<CallReader>(module, "CallReader")
       .def(py::init<py::tuple, const py::object&, py::function>())
+      .def_static("fields", &CallReader::fields)
       .def("is_plain", &CallReader::isPlain)
-      .def("read", [](const CallReader& reader, const py::tuple& call) { return reader.read(call, Reading::kAll); })
+      .def("read", [](const CallReader& reader, const py::dict& call) { return reader.read(call, Reading::kAll); })
       .def("check_types",
-           [](const CallReader& reader, const py::tuple& call) { reader.read(call, Reading::kNoTensors); })
+           [](const CallReader& reader, const py::dict& call) { reader.read(call, Reading::kNoTensors); })
       // The index tensors and the draft mask must be in host memory; the rest may be anywhere.
-      .def("check_indices", [](const CallReader& reader, const py::tuple& call) {
+      .def("check_indices", [](const CallReader& reader, const py::dict& call) {
         withoutGil(reader.read(call, Reading::kAnyDevices), [](const auto& params, const auto& kv) {
           detail::checkIndices(detail::describe(params, kv).problem);
         });

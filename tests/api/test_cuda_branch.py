@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import assert_means, ramp_cache, zero_queries
 
-from xqa._call import Call
+from xqa._api import call_of
 from xqa._execute import execute
 
 pytestmark = [
@@ -52,6 +52,6 @@ def test_auto_takes_scratch_from_torch_and_gives_it_back(dims, monkeypatch):
         kv, q, lengths = ramp_cache([1001], dim=dim), zero_queries(1, dim=dim), torch.tensor([1001])
         out = torch.empty_like(q)
         adopt(kv.k, kv.v, kv.block_table, q, lengths, out, scratch)
-        execute(Call(kv.k.as_subclass(OnGpu), kv.v, "NHD", kv.block_table, seq_lens=lengths, q=q, out=out))
+        execute(call_of(q, kv, lengths, {"out": out}) | {"k_cache": kv.k.as_subclass(OnGpu)})
         assert_means(out, [500])
     assert [reference() for reference in lent] == [None] * len(dims)

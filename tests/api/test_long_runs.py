@@ -12,7 +12,7 @@ import torch
 from support import Problem, assert_means, draw_spec, ramp_cache, zero_queries
 
 import xqa
-from xqa._call import Call
+from xqa._api import call_of
 from xqa._execute import reader, runner_of
 
 
@@ -71,7 +71,7 @@ def test_other_threads_run_during_a_call():
         while not done.wait(1e-4):
             ticks[0] += 1
 
-    call = Call(kv.k, kv.v, "NHD", kv.block_table, q=q, seq_lens=lengths, out=out)
+    call = call_of(q, kv, lengths, {"out": out})
     native, runner = reader.read(call), runner_of(-1)
     counter = threading.Thread(target=count)
     sys.setswitchinterval(1000)

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xqa
-from xqa import _ops
+from xqa import _execute, _ops
 
 
 @pytest.fixture(autouse=True)
@@ -153,8 +153,14 @@ def test_one_graph_serves_every_batch(device):
 @pytest.fixture
 def addresses(monkeypatch):
     """Those of each call's cache, as the implementation gets it."""
-    seen, execute = set(), _ops.execute
-    monkeypatch.setattr(_ops, "execute", lambda c: seen.add((c.k_cache.data_ptr(), c.v_cache.data_ptr())) or execute(c))
+    seen, execute = set(), _execute.execute
+
+    def spy(call):
+        seen.add((call["k_cache"].data_ptr(), call["v_cache"].data_ptr()))
+        execute(call)
+
+    for module in _ops, _execute:
+        monkeypatch.setattr(module, "execute", spy)
     return seen
 
 

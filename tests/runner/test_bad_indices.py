@@ -11,7 +11,7 @@ from support.storage import bits
 
 import xqa
 from xqa import _execute, _torch_impl
-from xqa._call import Call
+from xqa._api import call_of
 
 LENGTHS = [3, 21, 5]
 
@@ -95,9 +95,9 @@ def test_fault_gives_that_request_nan(lenient, fault, text):
 def test_check_reads_only_the_indices_of_another_device():
     """What `check=True` does for the PyTorch implementation on a GPU, with the meta device standing in."""
     kv, q = ramp_cache([5]), zero_queries(1, device="meta")
-    elsewhere = Call(kv.k.to("meta"), kv.v.to("meta"), "NHD", kv.block_table, q=q, out=q.clone(), check=True)
+    elsewhere = call_of(q, kv, torch.tensor([17]), {"out": q.clone(), "check": True})
     with pytest.raises(ValueError, match=r"seq_lens\[0\] is 17"):
-        _execute._run_torch(elsewhere._replace(seq_lens=torch.tensor([17])), Mock())
+        _execute._run_torch(elsewhere | {"k_cache": kv.k.to("meta"), "v_cache": kv.v.to("meta")}, Mock())
 
 
 def packed(target, offsets, **options):

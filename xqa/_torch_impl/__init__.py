@@ -7,14 +7,16 @@ import math
 
 import torch
 
-from xqa._call import Call
+from xqa._call import DEFAULTS, Call
 from xqa._torch_impl.attention import attend
-from xqa._torch_impl.batch import Batch, Cache
+from xqa._torch_impl.batch import Arguments, Batch, Cache
 from xqa._torch_impl.new_tokens import append, rotated
+from xqa._torch_private import without_autocast
 
 
-def run(call: Call) -> None:
-    with torch.no_grad(), torch._C._DisableAutocast():
+def run(given: Call) -> None:
+    call = Arguments(**DEFAULTS | given)
+    with torch.no_grad(), without_autocast():
         cache = Cache(call)
         batch = Batch(call, cache)
         if call.k is not None:

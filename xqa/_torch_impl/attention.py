@@ -6,14 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from xqa._call import Call
-from xqa._torch_impl.batch import Batch, Cache
+from xqa._torch_impl.batch import Arguments, Batch, Cache
 
 TILE_ELEMENTS = 1 << 23  # of the largest float32 temporary
 TILE_TOKENS = 1024
 
 
-def attend(call: Call, cache: Cache, batch: Batch, q: Tensor) -> tuple[Tensor, Tensor]:
+def attend(call: Arguments, cache: Cache, batch: Batch, q: Tensor) -> tuple[Tensor, Tensor]:
     """float32 `out` and `lse` for q `[tokens, heads, dim]`. Adds requests with a bad table entry to `batch.faulty`."""
     tokens, heads, dim = q.shape
     # The extra row takes the results of the queries that only pad a tile.
@@ -32,7 +31,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 class _Attention:
-    def __init__(self, call: Call, cache: Cache, batch: Batch, dim: int) -> None:
+    def __init__(self, call: Arguments, cache: Cache, batch: Batch, dim: int) -> None:
         self.call, self.cache, self.batch = call, cache, batch
         self.scale = dim**-0.5 if call.scale is None else float(call.scale)
         # A request reaches `sink_count` tokens from its start and then those from `begin` on: `span` in all.

@@ -1,15 +1,16 @@
 """Where each token is stored, and each request's lengths: csrc/common/request.h for a whole batch at once."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor
 
-from xqa._call import Call
-
+Arguments = SimpleNamespace  # every field of a call, as an attribute
 MAX_TOKENS = 2**30 - 1
 
 
 class Cache:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Arguments) -> None:
         # [rows, slots, kv_heads, dim]
         self.k, self.v = (x.transpose(1, 2) if call.layout == "HND" else x for x in (call.k_cache, call.v_cache))
         self.rows, self.slots, self.heads, _ = self.k.shape
@@ -48,7 +49,7 @@ class Batch:
     length: Tensor
     faulty: Tensor
 
-    def __init__(self, call: Call, cache: Cache) -> None:
+    def __init__(self, call: Arguments, cache: Cache) -> None:
         leader = call.k if call.q is None else call.q
         assert leader is not None
         self.device = leader.device
@@ -83,7 +84,7 @@ class Batch:
             place = self.depth[self.owner.clamp(max=self.size - 1), place.clamp(0, self.max_q_len - 1)]
         return self.per_token(self.prefix, padding=0) + place
 
-    def _load_queries(self, call: Call, leader: Tensor) -> None:
+    def _load_queries(self, call: Arguments, leader: Tensor) -> None:
         if call.cu_seqlens_q is None:
             self.size, self.max_q_len = len(leader), leader.shape[1] if leader.dim() == 4 else 1
             self.first = self.range(self.size) * self.max_q_len
@@ -102,7 +103,7 @@ class Batch:
         self.count = (stop - self.first).clamp(min=0)
         self.faulty = (begin != self.first) | (end != self.first + self.count) | (self.count > self.max_q_len)
 
-    def _load_lengths(self, call: Call, cache: Cache) -> None:
+    def _load_lengths(self, call: Arguments, cache: Cache) -> None:
         self.length = torch.zeros_like(self.first) if call.seq_lens is None else call.seq_lens.long()
         self.start = torch.zeros_like(self.first) if call.seq_starts is None else call.seq_starts.long()
         longest = 0 if cache.is_empty else cache.capacity if cache.cyclic_from is None else MAX_TOKENS

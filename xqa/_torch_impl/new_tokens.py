@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from xqa._call import Call
-from xqa._torch_impl.batch import Batch, Cache
+from xqa._torch_impl.batch import Arguments, Batch, Cache
 
 
-def rotated(call: Call, batch: Batch, vectors: Tensor) -> Tensor:
+def rotated(call: Arguments, batch: Batch, vectors: Tensor) -> Tensor:
     """`vectors` as float32 `[tokens, heads, dim]`, after RoPE if there is any."""
     vectors = vectors.flatten(0, -3).float()
     if call.rope_cos is None or call.rope_sin is None or len(call.rope_cos) == 0:
@@ -26,7 +25,7 @@ def rotated(call: Call, batch: Batch, vectors: Tensor) -> Tensor:
     return result.where(positions[:, None, None] >= 0, vectors)  # padding has no position
 
 
-def append(call: Call, cache: Cache, batch: Batch) -> None:
+def append(call: Arguments, cache: Cache, batch: Batch) -> None:
     assert call.k is not None
     if batch.tokens == 0 or batch.size == 0 or cache.is_empty or (call.slots is None and cache.capacity == 0):
         return

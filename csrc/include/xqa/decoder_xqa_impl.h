@@ -15,8 +15,6 @@ namespace detail {
 struct Call;
 }
 
-enum class XQAKernelType { kAMPERE_WARP_SPECIALIZED, kHOPPER_WARP_SPECIALIZED };
-
 // Whether an implementation can serve a call.
 struct Verdict {
   bool usable = false;

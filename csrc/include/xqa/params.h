@@ -8,6 +8,8 @@
 
 namespace xqa {
 
+enum class XQAKernelType { kAMPERE_WARP_SPECIALIZED, kHOPPER_WARP_SPECIALIZED };
+
 // One call. The fields mean what the Python arguments of the same names mean.
 // With `k` the new tokens are appended first; without `q` the call only appends.
 struct XQAParams {
@@ -41,6 +43,8 @@ struct XQAParams {
   // Optional source of GPU scratch, called at most once. The memory may be dirty, must be 16-byte aligned and must
   // last until the work queued on the call's stream is done. The default is the driver's stream-ordered allocator.
   std::function<void*(size_t bytes)> allocateWorkspace;
+
+  std::optional<XQAKernelType> kernelType;  // of the CUDA kernels; by default the best for the device
 };
 
 }  // namespace xqa

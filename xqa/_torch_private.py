@@ -1,0 +1,52 @@
+"""Every private name of torch's that xqa uses, so that a new torch can break only this file."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+has_storage = torch._C._has_storage
+without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def are_ops_observed() -> bool:
+    """By a mode, a transform, the tracer, the profiler or forward-mode differentiation."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_default_device_the_only_mode() -> bool:
+    modes = _get_current_function_mode_stack() if _is_torch_function_mode_enabled() else []
+    return len(modes) == 1 and type(modes[0]) is DeviceContext
+
+
+def run_below_autograd(op: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
+
+
+def current_raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None or getattr(tensor, "_inference_mode_base", None) is not None
