@@ -181,6 +181,8 @@ class Describer {
     result.headStride = byteStride(tensor, headAxis());
     result.slotStride = byteStride(tensor, slotAxis());
     result.scale = positiveFloat(scaleName, scale.value);
+    result.type = elementOf(tensor.dtype);
+    result.factor.value = result.scale;
     if (!scale.tensor) return result;
 
     if (scale.value != 1) refuse(scaleName, " is given both as a number and as a tensor");
@@ -192,6 +194,7 @@ class Describer {
     }
     result.scales = bytes(scale.tensor);
     result.scaleStride = count > 1 ? byteStride(scale.tensor, 0) : 0;
+    result.factor = {result.scales, result.scaleStride, 0, 1};
     return result;
   }
 
@@ -206,7 +209,8 @@ class Describer {
     }
     requireFloats(first);
     if (bytesOf(problem_.cache.type) > 1) requireSameType(first, {"the cache", call_.kv.k});
-    problem_.type = elementOf(tensor.dtype);
+    problem_.type = problem_.outType = elementOf(tensor.dtype);
+    problem_.outScale.value = 1;
 
     const int outer = atMost(kMaxTokens, tensor.shape[0], first.name, isPacked() ? "tokens" : "requests");
     if (isPacked()) {
