@@ -32,7 +32,7 @@ endif()
 find_package(Threads REQUIRED)
 
 # The core. It links to neither torch nor CUDA: the driver and NVRTC are opened on first use.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/runner/*.cpp csrc/cuda/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/runner/*.cpp csrc/cuda/*.cpp)
 add_library(xqa STATIC ${core_sources})
 add_library(xqa::xqa ALIAS xqa)
 target_include_directories(xqa INTERFACE csrc/include)

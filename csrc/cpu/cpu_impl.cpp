@@ -1,36 +1,38 @@
 #include "cpu/cpu_impl.h"
 
+#include <limits>
 #include <optional>
 
 #include "cpu/append.h"
 #include "cpu/attention.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
-#include "runner/call.h"
-#include "xqa/errors.h"
+#include "runner/job.h"
 
 namespace xqa::detail {
 namespace {
 
-constexpr const char* kWrongDevice = "the tensors are not on the CPU";
-
 class CpuImpl final : public DecoderXQAImpl {
  public:
-  explicit CpuImpl(Device device) : onCpu_(device.kind == Device::Kind::kCPU) {}
+  explicit CpuImpl(Device device) : device_(device) {}
 
  private:
-  Verdict judge(const Call& /*call*/) override {
-    if (!onCpu_) return {false, "", kWrongDevice};
-    return {true, cpu::chooseIsa().name, ""};
+  const Capabilities& capabilities() const override { return capabilities_; }
+
+  Verdict plan(Job& job) override {
+    if (device_.kind != capabilities_.device) return {false, "", "the tensors are on a GPU"};
+    const cpu::Isa& isa = cpu::chooseIsa();
+    job.plan = &isa.kernelsFor(job.call.problem.type);
+    return {true, isa.name, ""};
   }
 
-  void load(const Call& call) override { kernelsFor(call.problem); }
+  Verdict prepare(Job& /*job*/) override { return {true, "", ""}; }
 
-  void execute(const Call& call, Stream /*stream*/) override {
-    const Problem& problem = call.problem;
-    const cpu::Kernels& kernels = kernelsFor(problem);
+  void runWithKVBlockArray(Job& job, Stream /*stream*/) override {
+    const Problem& problem = job.call.problem;
+    const cpu::Kernels& kernels = *std::any_cast<const cpu::Kernels*>(job.plan);
     checkIndices(problem);
-    const int threads = cpu::threadCount(call.params.numThreads);
+    const int threads = cpu::threadCount(job.call.params.numThreads);
 
     std::optional<cpu::Attention> attention;  // made first, so that running out of memory leaves the cache as it was
     if (problem.attends) attention.emplace(problem, kernels, threads);
@@ -38,12 +40,15 @@ class CpuImpl final : public DecoderXQAImpl {
     if (attention) attention->run();
   }
 
-  const cpu::Kernels& kernelsFor(const Problem& problem) const {
-    if (!onCpu_) throw UnsupportedError(kWrongDevice);
-    return cpu::chooseIsa().kernelsFor(problem.type);
-  }
-
-  bool onCpu_;
+  const Capabilities capabilities_{
+      "cpu",
+      Device::Kind::kCPU,
+      {DataType::kFloat32, DataType::kFloat16, DataType::kBFloat16},
+      /*dimMultiple=*/1,
+      /*maxQueryVectors=*/std::numeric_limits<int>::max(),
+      /*hasKernelTypes=*/false,
+  };
+  Device device_;
 };
 
 }  // namespace

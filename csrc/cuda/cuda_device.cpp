@@ -92,20 +92,30 @@ CudaDevice::Scope::~Scope() {
   if (pushed_) driver_.popContext.status(&popped);
 }
 
-const CudaDevice::Kernel* CudaDevice::find(const CubinSource& source, const KernelSpec& spec) {
-  const std::shared_lock lock(mutex_);
-  const auto ofSource = kernels_.find(&source);
-  if (ofSource == kernels_.end()) return nullptr;
-  const auto found = ofSource->second.find(spec);
-  return found != ofSource->second.end() ? &found->second : nullptr;
+const CudaDevice::Kernel* CudaDevice::lookUp(const CubinSource& source, const Launch& launch) {
+  if (const std::shared_lock lock(mutex_); kernels_.count(&source) != 0) {
+    const auto& kernels = kernels_.at(&source);
+    if (const auto found = kernels.find(launch.spec); found != kernels.end()) return &found->second;
+  }
+  if (launch.sharedBytes > static_cast<unsigned>(sharedBytesPerBlock)) {
+    return &refuse(source, launch.spec,
+                   launch.spec.name() + " needs " + std::to_string(launch.sharedBytes) +
+                       " bytes of shared memory, and " + name + " has " + std::to_string(sharedBytesPerBlock));
+  }
+  try {
+    source.require(launch.spec, driver().cudaMajor());
+    return nullptr;
+  } catch (const UnsupportedError& error) {
+    return &refuse(source, launch.spec, error.what());
+  }
 }
 
 const CudaDevice::Kernel& CudaDevice::load(const CubinSource& source, const Launch& launch) {
   try {
-    requireSharedMemory(launch);
     // No lock is held while compiling, so other threads go on launching what is loaded.
     const Cubin cubin = source.fetch(launch.spec, driver().cudaMajor());
 
+    const Scope scope(*this);
     const std::unique_lock lock(mutex_);
     auto& kernels = kernels_[&source];
     if (kernels.count(launch.spec) == 0) kernels.emplace(launch.spec, Kernel{loadKernel(cubin.image, launch), ""});
@@ -119,30 +129,6 @@ const CudaDevice::Kernel& CudaDevice::refuse(const CubinSource& source, const Ke
                                              const std::string& obstacle) {
   const std::unique_lock lock(mutex_);
   return kernels_[&source].emplace(spec, Kernel{nullptr, obstacle}).first->second;
-}
-
-void CudaDevice::requireSharedMemory(const Launch& launch) const {
-  if (launch.sharedBytes <= static_cast<unsigned>(sharedBytesPerBlock)) return;
-  throw UnsupportedError(launch.spec.name() + " needs " + std::to_string(launch.sharedBytes) +
-                         " bytes of shared memory, and " + name + " has " + std::to_string(sharedBytesPerBlock));
-}
-
-std::string CudaDevice::obstacleTo(const CubinSource& source, const Launch& launch) {
-  if (const Kernel* known = find(source, launch.spec)) return known->obstacle;
-  try {
-    requireSharedMemory(launch);
-    source.require(launch.spec, driver().cudaMajor());
-    return "";
-  } catch (const UnsupportedError& error) {
-    return refuse(source, launch.spec, error.what()).obstacle;
-  }
-}
-
-cu::Function CudaDevice::kernel(const CubinSource& source, const Launch& launch) {
-  const Kernel* known = find(source, launch.spec);
-  if (known == nullptr) known = &load(source, launch);
-  if (known->function == nullptr) throw UnsupportedError(known->obstacle);
-  return known->function;
 }
 
 }  // namespace xqa::detail

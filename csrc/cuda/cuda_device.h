@@ -36,25 +36,20 @@ class CudaDevice {
     bool pushed_;
   };
 
-  // Why `kernel` would throw UnsupportedError; empty if it would not. Compiles and loads nothing.
-  std::string obstacleTo(const CubinSource& source, const Launch& launch);
-
-  // Loads the kernel on first use. Call it inside a Scope.
-  cu::Function kernel(const CubinSource& source, const Launch& launch);
-
- private:
   // A refusal is kept too: a model whose shape is not precompiled asks again at every call.
   struct Kernel {
     cu::Function function = nullptr;
-    std::string obstacle;
+    std::string obstacle;  // why there is none to be had
   };
 
+  // Null if the kernel has yet to be loaded, and nothing is known to stand in its way. Compiles and loads nothing.
+  const Kernel* lookUp(const CubinSource& source, const Launch& launch);
+  const Kernel& load(const CubinSource& source, const Launch& launch);
+
+ private:
   explicit CudaDevice(int index);
   cu::Context context();
-  const Kernel* find(const CubinSource& source, const KernelSpec& spec);
-  const Kernel& load(const CubinSource& source, const Launch& launch);
   const Kernel& refuse(const CubinSource& source, const KernelSpec& spec, const std::string& obstacle);
-  void requireSharedMemory(const Launch& launch) const;
 
   int handle_ = 0;
   std::once_flag contextRetained_;

@@ -1,16 +1,18 @@
 // The one launcher, for precompiled and JIT kernels alike.
 #include "cuda/cuda_impl.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
 #include <string_view>
 #include <vector>
 
+#include "cuda/active_toolchain.h"
 #include "cuda/cuda_device.h"
 #include "cuda/device_indices.h"
 #include "cuda/jit_cubins.h"
 #include "cuda/precompiled_cubins.h"
-#include "runner/call.h"
+#include "runner/job.h"
 #include "xqa/errors.h"
 
 namespace xqa::detail {
@@ -18,9 +20,20 @@ namespace {
 
 constexpr int kOldestArch = 80;
 
+Capabilities capabilitiesOf(const char* name) {
+  return {
+      name,
+      Device::Kind::kCUDA,
+      {DataType::kFloat16, DataType::kBFloat16},
+      /*dimMultiple=*/8,
+      /*maxQueryVectors=*/1 << 30,
+      /*hasKernelTypes=*/true,
+  };
+}
+
 thread_local Tuning tuningOverride;
 
-std::optional<XQAKernelType> requestedKernelType() {
+std::optional<XQAKernelType> kernelTypeFromEnvironment() {
   const char* value = std::getenv("XQA_KERNEL");
   const std::string_view name = value != nullptr ? value : "";
   if (name.empty()) return std::nullopt;
@@ -31,7 +44,7 @@ std::optional<XQAKernelType> requestedKernelType() {
 
 struct Placement {
   int device;
-  Stream stream;
+  std::optional<Stream> stream;  // in place of the caller's
 };
 
 // The seam for tests/ptxsim, a stand-in driver that runs kernels on host memory. A real driver lacks the symbol.
@@ -48,7 +61,7 @@ Placement placeInSimulator(const Call& call) {
   std::vector<Range> ranges;
   for (const MemoryRange& range : rangesOf(call)) ranges.push_back({range.begin, range.bytes, range.written});
   Placement placement{};
-  if (const int result = adopt(ranges.data(), ranges.size(), &placement.device, &placement.stream)) {
+  if (const int result = adopt(ranges.data(), ranges.size(), &placement.device, &placement.stream.emplace())) {
     throwDriverError("ptxsimAdoptHostMemory", result);
   }
   return placement;
@@ -82,13 +95,13 @@ class Workspace {
   cu::DevicePointer owned_ = 0;
 };
 
-void encodeTensorMap(const TensorMapShape& shape, void* map) {
+int encodeTensorMap(const TensorMapShape& shape, TensorMap& map) {
   constexpr decltype(shape.box) kElementStrides{1, 1, 1, 1};
-  driver().encodeTensorMap(map, shape.elementBytes == 1 ? cu::MapDataType::kUint8 : cu::MapDataType::kUint16,
-                           shape.sizes.size(), shape.data, shape.sizes.data(), shape.strides.data(), shape.box.data(),
-                           kElementStrides.data(), cu::MapInterleave::kNone,
-                           shape.swizzleBytes == 64 ? cu::MapSwizzle::k64Bytes : cu::MapSwizzle::k128Bytes,
-                           cu::MapL2Promotion::k128Bytes, cu::MapFill::kZero);
+  return driver().encodeTensorMap.status(
+      &map, shape.elementBytes == 1 ? cu::MapDataType::kUint8 : cu::MapDataType::kUint16, shape.sizes.size(),
+      shape.data, shape.sizes.data(), shape.strides.data(), shape.box.data(), kElementStrides.data(),
+      cu::MapInterleave::kNone, shape.swizzleBytes == 64 ? cu::MapSwizzle::k64Bytes : cu::MapSwizzle::k128Bytes,
+      cu::MapL2Promotion::k128Bytes, cu::MapFill::kZero);
 }
 
 // The driver copies the argument before it returns, into the graph too when the stream is captured.
@@ -102,71 +115,125 @@ void enqueue(const CudaDevice& device, cu::Function kernel, const Launch& launch
   driver().launchKernel(&config, kernel, &argument, nullptr);
 }
 
+// A job's plan on one GPU.
+struct GpuPlan {
+  CudaDevice* gpu;
+  std::optional<Stream> simulatedStream;
+  int arch;
+  Plan plan{};
+  std::vector<TensorMap> maps{};
+  bool driverRefusedMaps = false;
+  std::vector<const CudaDevice::Kernel*> kernels{};  // for each launch; null until it is loaded
+
+  void make(const Call& call) {
+    const std::optional<XQAKernelType> named = call.params.kernelType;
+    PlanTarget target{arch, gpu->smCount, gpu->sharedBytesPerSM, named ? named : kernelTypeFromEnvironment(),
+                      tuningOverride};
+    plan = makePlan(call.problem, target);
+    if (const int result = encodeMaps()) {
+      target.kernelType = XQAKernelType::kAMPERE_WARP_SPECIALIZED;
+      plan = makePlan(call.problem, target);
+      plan.note = "not the Hopper kernel: " + describeDriverError("cuTensorMapEncodeTiled", result);
+      maps.clear();
+      driverRefusedMaps = true;
+    }
+  }
+
+  int encodeMaps() {
+    if (plan.tensorMaps.empty()) return 0;
+    const CudaDevice::Scope scope(*gpu);
+    for (const TensorMapShape& shape : plan.tensorMaps) {
+      if (const int result = encodeTensorMap(shape, maps.emplace_back())) return result;
+    }
+    return 0;
+  }
+};
+
+// The attention kernels, or the append kernel if that is all.
+std::string kernelNames(const Plan& plan) {
+  std::string names;
+  for (const Launch& launch : plan.launches) {
+    const KernelKind kind = launch.spec.kind;
+    if (kind == KernelKind::kMerge || (kind == KernelKind::kAppend && plan.launches.size() > 1)) continue;
+    names.append(names.empty() ? "" : " + ").append(launch.spec.name());
+  }
+  return names;
+}
+
 class CudaImpl final : public DecoderXQAImpl {
  public:
-  CudaImpl(Device device, const CubinSource& cubins) : device_(device), cubins_(cubins) {}
+  CudaImpl(const char* name, Device device, const CubinSource& cubins)
+      : capabilities_(capabilitiesOf(name)), device_(device), cubins_(cubins) {}
 
  private:
-  struct Job {
-    CudaDevice& gpu;
-    Stream stream;
-    Plan plan;
-  };
+  const Capabilities& capabilities() const override { return capabilities_; }
 
-  bool isSimulated() const { return device_.kind == Device::Kind::kCPU; }
+  // The driver, the device and the plan say what they lack by UnsupportedError.
+  Verdict plan(Job& job) override try {
+    GpuPlan& planned = planOnce(job);
+    const Plan& plan = planned.plan;
+    if (job.call.params.kernelType == XQAKernelType::kHOPPER_WARP_SPECIALIZED && !plan.note.empty()) {
+      return {false, "", "kernel_type='hopper' was asked for, but only the Ampere kernel can serve, " + plan.note};
+    }
+    planned.kernels.assign(plan.launches.size(), nullptr);
+    for (size_t i = 0; i < plan.launches.size(); ++i) {
+      const auto* kernel = planned.kernels[i] = planned.gpu->lookUp(cubins_, plan.launches[i]);
+      if (kernel != nullptr && kernel->function == nullptr) return {false, "", kernel->obstacle};
+    }
+    return job.isDryRun ? Verdict{true, kernelNames(plan), plan.note} : Verdict{true, "", ""};
+  } catch (const UnsupportedError& error) {
+    return {false, "", error.what()};
+  }
 
-  Job planJob(const Call& call, Stream stream = nullptr) const {
-    const Placement placement = isSimulated() ? placeInSimulator(call) : Placement{device_.index, stream};
+  // A plan that the other CUDA implementation made for the same architecture serves this one too.
+  GpuPlan& planOnce(Job& job) const {
+    auto* made = std::any_cast<GpuPlan>(&job.plan);
+    if (made != nullptr && made->arch == cubins_.archFor(made->gpu->arch)) return *made;
+
+    const bool simulated = device_.kind == Device::Kind::kCPU;
+    const Placement placement = simulated ? placeInSimulator(job.call) : Placement{device_.index, std::nullopt};
     CudaDevice& gpu = CudaDevice::get(placement.device);
     if (gpu.arch < kOldestArch) {
       throw UnsupportedError(gpu.name + " is sm_" + std::to_string(gpu.arch) +
                              ", and the CUDA kernels need sm_80 (Ampere) or newer");
     }
-    const PlanTarget target{cubins_.archFor(gpu.arch), gpu.smCount, gpu.sharedBytesPerSM, requestedKernelType(),
-                            tuningOverride};
-    return {gpu, placement.stream, makePlan(call.problem, target)};
+    GpuPlan planned{&gpu, placement.stream, cubins_.archFor(gpu.arch)};
+    planned.make(job.call);
+    return job.plan.emplace<GpuPlan>(std::move(planned));
   }
 
-  void loadKernels(const Job& job) const {
-    for (const Launch& launch : job.plan.launches) job.gpu.kernel(cubins_, launch);
-  }
-
-  Verdict judge(const Call& call) override {
-    try {
-      const Job job = planJob(call);
-      Verdict verdict{true, "", job.plan.note};
-      for (const Launch& launch : job.plan.launches) {
-        if (std::string obstacle = job.gpu.obstacleTo(cubins_, launch); !obstacle.empty()) {
-          return {false, "", std::move(obstacle)};
-        }
-        if (launch.spec.kind != KernelKind::kMerge) verdict.kernel = launch.spec.name();  // attention, after an append
-      }
-      return verdict;
-    } catch (const UnsupportedError& error) {
-      return {false, "", error.what()};
+  Verdict prepare(Job& job) override {
+    auto& planned = std::any_cast<GpuPlan&>(job.plan);
+    for (size_t i = 0; i < planned.kernels.size(); ++i) {
+      const CudaDevice::Kernel*& kernel = planned.kernels[i];
+      if (kernel == nullptr) kernel = &planned.gpu->load(cubins_, planned.plan.launches[i]);
+      if (kernel->function == nullptr) return {false, "", kernel->obstacle};
     }
+    static std::atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (planned.driverRefusedMaps && !warned.test_and_set()) {
+      ActiveToolchain::get()->log(true, "xqa runs the Ampere kernel, " + planned.plan.note);
+    }
+    return {true, "", ""};
   }
 
-  void load(const Call& call) override {
-    const Job job = planJob(call);
-    const CudaDevice::Scope scope(job.gpu);
-    loadKernels(job);
-  }
-
-  void execute(const Call& call, Stream stream) override {
-    const Job job = planJob(call, stream);
-    const CudaDevice::Scope scope(job.gpu);
-    loadKernels(job);  // all of them first: a call that cannot be served must not have appended
-    if (call.params.check) checkDeviceIndices(call, job.stream);
+  void runWithKVBlockArray(Job& job, Stream callersStream) override {
+    const Call& call = job.call;
+    const auto& planned = std::any_cast<const GpuPlan&>(job.plan);
+    const Stream stream = planned.simulatedStream.value_or(callersStream);
+    const CudaDevice::Scope scope(*planned.gpu);
+    if (call.params.check) checkDeviceIndices(call, stream);
 
     // The simulator's own allocator poisons the scratch and checks every access to it.
-    const Workspace workspace(job.plan.workspaceBytes, isSimulated() ? nullptr : &call.params.allocateWorkspace,
-                              job.stream);
-    forEachLaunch(call.problem, job.plan, workspace.data(), encodeTensorMap, [&](const Launch& launch, void* argument) {
-      enqueue(job.gpu, job.gpu.kernel(cubins_, launch), launch, argument, job.stream);
-    });
+    const Workspace workspace(planned.plan.workspaceBytes,
+                              planned.simulatedStream ? nullptr : &call.params.allocateWorkspace, stream);
+    auto kernel = planned.kernels.begin();
+    forEachLaunch(call.problem, planned.plan, workspace.data(), planned.maps,
+                  [&](const Launch& launch, void* argument) {
+                    enqueue(*planned.gpu, (*kernel++)->function, launch, argument, stream);
+                  });
   }
 
+  const Capabilities capabilities_;
   Device device_;
   const CubinSource& cubins_;
 };
@@ -174,10 +241,12 @@ class CudaImpl final : public DecoderXQAImpl {
 }  // namespace
 
 std::unique_ptr<DecoderXQAImpl> createPrecompiledImpl(Device device) {
-  return std::make_unique<CudaImpl>(device, precompiledCubins());
+  return std::make_unique<CudaImpl>("precompiled", device, precompiledCubins());
 }
 
-std::unique_ptr<DecoderXQAImpl> createJitImpl(Device device) { return std::make_unique<CudaImpl>(device, jitCubins()); }
+std::unique_ptr<DecoderXQAImpl> createJitImpl(Device device) {
+  return std::make_unique<CudaImpl>("jit", device, jitCubins());
+}
 
 void setTuning(const Tuning& tuning) { tuningOverride = tuning; }
 

@@ -9,7 +9,6 @@ namespace xqa::detail {
 namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for every block
-constexpr Int64 kMaxRows = Int64{1} << 30;
 
 Int64 sizeOf(const Cache& cache, int dim) { return Int64{dim} * bytesOf(cache.type); }
 
@@ -92,7 +91,7 @@ KernelSpec chooseKernel(const Problem& problem, const PlanTarget& target, std::s
       note = std::string("not the Hopper kernel: ") + error.what();
     }
   } else if (!target.kernelType && target.arch == 90) {
-    note = "not the Hopper kernel: it runs only with XQA_KERNEL=hopper";
+    note = "not the Hopper kernel: it runs only with kernel_type='hopper' or XQA_KERNEL=hopper";
   }
   return attentionSpec(shape, XQAKernelType::kAMPERE_WARP_SPECIALIZED, target.arch, target.tuning);
 }
@@ -171,6 +170,10 @@ void planAttention(const Problem& problem, const PlanTarget& target, const Kerne
   const Schedule& schedule = plan.schedule = scheduleFor(problem, spec.geometry());
   const unsigned blocks = blocksFor(problem, target, spec, schedule);
   addLaunch(plan, spec, blocks, 1, spec.geometry().sharedBytes());
+  if (spec.kind == KernelKind::kHopper) {
+    const auto layouts = layoutsOf(problem);
+    plan.tensorMaps.assign(layouts.begin(), layouts.end());
+  }
 
   const bool even = schedule.cuts == Cuts::kEven;
   const Int64 splits = even ? blocks : schedule.maxParts > 1 ? Int64{problem.batch} * schedule.unitsPerRequest : 0;
@@ -191,9 +194,6 @@ TokenTensor rotatedQueries(const Problem& problem, char* data) {
 }  // namespace
 
 Plan makePlan(const Problem& problem, const PlanTarget& target) {
-  if (Int64{problem.tokens} * problem.heads > kMaxRows) {
-    throw UnsupportedError("the CUDA kernels take at most 2^30 query vectors in one call");
-  }
   Plan plan;
   const KernelSpec attention = problem.attends ? chooseKernel(problem, target, plan.note) : KernelSpec{};
   if (problem.tokens == 0) return plan;
@@ -206,7 +206,7 @@ Plan makePlan(const Problem& problem, const PlanTarget& target) {
   return plan;
 }
 
-void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const TensorMapEncoder& encode,
+void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const std::vector<TensorMap>& maps,
                    const std::function<void(const Launch& launch, void* argument)>& launch) {
   char* const scratch = static_cast<char*>(workspace);
   AppendParams append{problem, {}};
@@ -217,18 +217,15 @@ void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, co
   if (rotatesQueries(problem))
     attention.problem.q = append.rotatedQ = rotatedQueries(problem, scratch + plan.rotatedQOffset);
 
-  // Before any launch, so that a failure leaves the cache as it was.
-  const auto isHopper = [](const Launch& each) { return each.spec.kind == KernelKind::kHopper; };
-  if (std::any_of(plan.launches.begin(), plan.launches.end(), isHopper)) {
-    const auto [keys, values] = layoutsOf(problem);
-    encode(keys, &hopper.keys);
-    encode(values, &hopper.values);
+  if (!maps.empty()) {
+    hopper.keys = maps[0];
+    hopper.values = maps[1];
   }
   for (const Launch& each : plan.launches) {
     if (each.spec.kind == KernelKind::kAppend) {
       launch(each, &append);
     } else {
-      launch(each, isHopper(each) ? static_cast<void*>(&hopper) : &attention);
+      launch(each, each.spec.kind == KernelKind::kHopper ? static_cast<void*>(&hopper) : &attention);
     }
   }
 }

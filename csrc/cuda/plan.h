@@ -18,7 +18,7 @@ struct PlanTarget {
   int arch;  // what the cubins are built for
   int smCount;
   int sharedBytesPerSM;
-  std::optional<XQAKernelType> kernelType;  // asked for by XQA_KERNEL
+  std::optional<XQAKernelType> kernelType;  // the one to prefer
   Tuning tuning;
 };
 
@@ -30,16 +30,6 @@ struct Launch {
   bool overlapsPrevious;  // may use programmatic stream serialisation
 };
 
-struct Plan {
-  std::vector<Launch> launches;  // in order; none for an empty call
-  Schedule schedule{};           // less its addresses, which lie in the workspace
-  size_t partialsOffset = 0, rotatedQOffset = 0, workspaceBytes = 0;
-  std::string note;  // why the Hopper kernel was passed over
-};
-
-// Throws UnsupportedError, saying why, if no CUDA kernel can serve the problem.
-Plan makePlan(const Problem& problem, const PlanTarget& target);
-
 // A four-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
 struct TensorMapShape {
   void* data;
@@ -50,10 +40,20 @@ struct TensorMapShape {
   int swizzleBytes;  // 64 or 128
 };
 
-using TensorMapEncoder = std::function<void(const TensorMapShape& shape, void* map)>;
+struct Plan {
+  std::vector<Launch> launches;  // in order; none for an empty call
+  Schedule schedule{};           // less its addresses, which lie in the workspace
+  size_t partialsOffset = 0, rotatedQOffset = 0, workspaceBytes = 0;
+  std::vector<TensorMapShape> tensorMaps;
+  std::string note;  // why the Hopper kernel was passed over
+};
+
+// Throws UnsupportedError, saying why, if no CUDA kernel can serve the problem.
+Plan makePlan(const Problem& problem, const PlanTarget& target);
 
 // Calls `launch` for each of the plan's launches, with the address of the kernel's one argument.
-void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const TensorMapEncoder& encode,
+// `maps` are the plan's `tensorMaps`, as the driver encoded them.
+void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const std::vector<TensorMap>& maps,
                    const std::function<void(const Launch& launch, void* argument)>& launch);
 
 }  // namespace xqa::detail

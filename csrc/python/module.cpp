@@ -1,11 +1,13 @@
 // xqa._C: the core's runner and implementations, for the Python package alone.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <memory>
 #include <variant>
 
 #include "python/call_reader.h"
 #include "python/cuda_bindings.h"
+#include "python/probes.h"
 #include "runner/call.h"
 #include "xqa/decoder_xqa_runner.h"
 
@@ -89,10 +91,6 @@ void bindImplementations(py::module_& module) {
            [](DecoderXQAImpl& impl, const NativeCall& call) {
              return withoutGil(call, [&](const auto& params, const auto& kv) { return impl.shouldUse(params, kv); });
            })
-      .def("prepare",
-           [](DecoderXQAImpl& impl, const NativeCall& call) {
-             withoutGil(call, [&](const auto& params, const auto& kv) { impl.prepare(params, kv); });
-           })
       .def("run", &run<DecoderXQAImpl>);
 
   py::class_<DecoderXQARunner>(module, "DecoderXQARunner")
@@ -100,6 +98,10 @@ void bindImplementations(py::module_& module) {
         return std::make_unique<DecoderXQARunner>(cudaIndex < 0 ? Device{} : Device{Device::Kind::kCUDA, cudaIndex});
       }))
       .def("impl", &DecoderXQARunner::impl, py::return_value_policy::reference_internal)
+      .def("explain",
+           [](DecoderXQARunner& runner, const NativeCall& call) {
+             return withoutGil(call, [&](const auto& params, const auto& kv) { return runner.explain(params, kv); });
+           })
       .def("run", &run<DecoderXQARunner>);
 }
 
@@ -111,4 +113,5 @@ PYBIND11_MODULE(_C, module) {
   xqa::python::bindCalls(module);
   xqa::python::bindImplementations(module);
   xqa::detail::bindCuda(module);
+  xqa::python::bindProbes(module);
 }

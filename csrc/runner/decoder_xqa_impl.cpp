@@ -1,44 +1,79 @@
 #include "xqa/decoder_xqa_impl.h"
 
-#include "cpu/cpu_impl.h"
-#include "cuda/cuda_impl.h"
-#include "runner/call.h"
-#include "xqa/decoder_xqa_runner.h"
+#include <algorithm>
+
+#include "runner/arguments.h"
+#include "runner/job.h"
 
 namespace xqa {
+namespace {
 
-using detail::describe;
+using detail::describe, detail::Job;
 
-std::unique_ptr<DecoderXQAImpl> DecoderXQAImpl::create(DecoderXQARunner& runner, ImplType type) {
-  switch (type) {
-    case ImplType::kPrecompiled:
-      return detail::createPrecompiledImpl(runner.device());
-    case ImplType::kJIT:
-      return detail::createJitImpl(runner.device());
-    case ImplType::kCPU:
-      return detail::createCpuImpl(runner.device());
+Verdict ask(DecoderXQAImpl& impl, Job job) { return impl.shouldUse(job); }
+
+Job prepared(DecoderXQAImpl& impl, Job job) {
+  Verdict verdict = impl.shouldUse(job);
+  if (verdict) verdict = impl.prepare(job);
+  if (!verdict) throw UnsupportedError(verdict.reason);
+  return job;
+}
+
+}  // namespace
+
+std::string detail::obstacleTo(const Capabilities& capabilities, const Call& call) {
+  const Problem& problem = call.problem;
+  const auto& types = capabilities.queryTypes;
+  if (call.params.kernelType && !capabilities.hasKernelTypes) return "kernel_type names a CUDA kernel";
+  if (Int64{problem.tokens} * problem.heads > capabilities.maxQueryVectors) {
+    return "it takes at most " + std::to_string(capabilities.maxQueryVectors) + " query vectors in one call";
   }
-  throw ArgumentError("impl must be kPrecompiled, kJIT or kCPU");
+  if (!problem.attends) return "";
+  if (std::find(types.begin(), types.end(), call.params.q.dtype) == types.end()) {
+    std::string names;
+    for (const DataType type : types) names.append(names.empty() ? "" : " or ").append(nameOf(type));
+    return "it takes " + names + " queries";
+  }
+  if (problem.dim % capabilities.dimMultiple != 0 || problem.valueDim % capabilities.dimMultiple != 0) {
+    return "it takes head dims that are multiples of " + std::to_string(capabilities.dimMultiple);
+  }
+  return "";
+}
+
+Verdict DecoderXQAImpl::shouldUse(Job& job) {
+  std::string obstacle = obstacleTo(capabilities(), job.call);
+  return obstacle.empty() ? plan(job) : Verdict{false, "", std::move(obstacle)};
+}
+
+void DecoderXQAImpl::run(Job& job, Stream stream) {
+  const bool paged = job.call.problem.cache.addressing == detail::Addressing::kPaged;
+  paged ? runWithKVBlockArray(job, stream) : runWithKVLinearBuffer(job, stream);
 }
 
 Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVLinearBuffer& kv) {
-  return judge(describe(params, kv));
+  return ask(*this, {describe(params, kv), true});
 }
 
 Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVBlockArray& kv) {
-  return judge(describe(params, kv));
+  return ask(*this, {describe(params, kv), true});
 }
 
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVLinearBuffer& kv) { load(describe(params, kv)); }
-
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVBlockArray& kv) { load(describe(params, kv)); }
-
-void DecoderXQAImpl::runWithKVLinearBuffer(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  execute(describe(params, kv), stream);
+void DecoderXQAImpl::prepare(const XQAParams& params, const KVLinearBuffer& kv) {
+  prepared(*this, {describe(params, kv)});
 }
 
-void DecoderXQAImpl::runWithKVBlockArray(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
-  execute(describe(params, kv), stream);
+void DecoderXQAImpl::prepare(const XQAParams& params, const KVBlockArray& kv) {
+  prepared(*this, {describe(params, kv)});
+}
+
+void DecoderXQAImpl::runAlone(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
+  Job job = prepared(*this, {describe(params, kv)});
+  run(job, stream);
+}
+
+void DecoderXQAImpl::runAlone(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
+  Job job = prepared(*this, {describe(params, kv)});
+  run(job, stream);
 }
 
 }  // namespace xqa

@@ -2,52 +2,72 @@
 
 #include <string>
 
-#include "runner/call.h"
+#include "runner/job.h"
 
 namespace xqa {
 
+using detail::describe, detail::Job;
+
 DecoderXQARunner::DecoderXQARunner(Device device) : device_(device) {
-  for (const ImplType type : {ImplType::kPrecompiled, ImplType::kJIT, ImplType::kCPU}) {
-    impls_.at(static_cast<size_t>(type)) = DecoderXQAImpl::create(*this, type);
+  for (size_t i = 0; i < impls_.size(); ++i) impls_[i] = DecoderXQAImpl::create(*this, static_cast<ImplType>(i));
+}
+
+// Asks the device's implementations in turn. Those that are not asked keep an empty verdict.
+std::optional<DecoderXQARunner::ImplType> DecoderXQARunner::choose(Job& job, Verdicts& verdicts) {
+  for (size_t i = 0; i < impls_.size(); ++i) {
+    DecoderXQAImpl& candidate = *impls_[i];
+    if (candidate.capabilities().device != device_.kind) continue;
+    verdicts[i] = candidate.shouldUse(job);
+    if (verdicts[i] && !job.isDryRun) verdicts[i] = candidate.prepare(job);
+    if (verdicts[i]) return static_cast<ImplType>(i);
   }
+  return std::nullopt;
+}
+
+DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job job, Stream stream) {
+  Verdicts verdicts;
+  if (const auto chosen = choose(job, verdicts)) {
+    impl(*chosen).run(job, stream);
+    return *chosen;
+  }
+  std::string reasons;
+  for (size_t i = 0; i < impls_.size(); ++i) {
+    if (verdicts[i].reason.empty()) continue;
+    reasons.append(reasons.empty() ? "" : "; ")
+        .append(impls_[i]->capabilities().name)
+        .append(": " + verdicts[i].reason);
+  }
+  throw UnsupportedError(reasons);
+}
+
+DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job job) {
+  Verdicts verdicts;
+  const auto chosen = choose(job, verdicts);
+  for (size_t i = 0; i < impls_.size(); ++i) {
+    if (impls_[i]->capabilities().device != device_.kind) {
+      verdicts[i].reason =
+          device_.kind == Device::Kind::kCPU ? "the tensors are on the CPU" : "the tensors are on a GPU";
+    } else if (chosen && static_cast<ImplType>(i) > *chosen) {
+      verdicts[i].reason = std::string(impl(*chosen).capabilities().name) + " comes first";
+    }
+  }
+  return verdicts;
 }
 
 DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  return dispatch(detail::describe(params, kv), stream);
+  return dispatch({describe(params, kv)}, stream);
 }
 
 DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
-  return dispatch(detail::describe(params, kv), stream);
+  return dispatch({describe(params, kv)}, stream);
 }
 
-DecoderXQARunner::ImplType DecoderXQARunner::dispatch(const detail::Call& call, Stream stream) {
-  if (device_.kind == Device::Kind::kCPU) {
-    impl(ImplType::kCPU).execute(call, stream);
-    return ImplType::kCPU;
-  }
+DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVLinearBuffer& kv) {
+  return explain({describe(params, kv), true});
+}
 
-  // Asking first plans a served call twice, and not asking costs a refused one an exception.
-  // A model's calls are alike, so the previous one tells which is cheaper.
-  thread_local bool expectsRefusal = false;
-  Verdict precompiled{true, {}, {}};
-  if (expectsRefusal) precompiled = impl(ImplType::kPrecompiled).judge(call);
-  if (precompiled) {
-    try {
-      impl(ImplType::kPrecompiled).execute(call, stream);
-      expectsRefusal = false;
-      return ImplType::kPrecompiled;
-    } catch (const UnsupportedError& error) {
-      precompiled.reason = error.what();
-    }
-  }
-
-  expectsRefusal = true;
-  try {
-    impl(ImplType::kJIT).execute(call, stream);
-    return ImplType::kJIT;
-  } catch (const UnsupportedError& error) {
-    throw UnsupportedError("precompiled: " + precompiled.reason + "; jit: " + error.what());
-  }
+DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVBlockArray& kv) {
+  return explain({describe(params, kv), true});
 }
 
 }  // namespace xqa

@@ -81,7 +81,12 @@ class RampTest {
   }
 
   void runnerChoosesAnImplementation() {
+    const auto verdicts = runner_.explain(params_, linear());
     const ImplType chosen = runner_.run(params_, linear());
+    for (size_t i = 0; i < verdicts.size(); ++i) {
+      expect(verdicts[i].usable == (static_cast<ImplType>(i) == chosen), "explain to foretell the choice");
+      expect(!(verdicts[i] ? verdicts[i].kernel : verdicts[i].reason).empty(), "a kernel or a reason");
+    }
     expect((chosen == ImplType::kCPU) != onGpu_, "an implementation for the device");
     expectOutput(2);
   }
@@ -111,6 +116,23 @@ class RampTest {
   void theOtherDevicesImplementationRefuses() {
     const xqa::Verdict verdict = runner_.impl(onGpu_ ? ImplType::kCPU : ImplType::kJIT).shouldUse(params_, linear());
     expect(!verdict.usable && !verdict.reason.empty(), "a refusal with a reason");
+  }
+
+  // The simulated GPU is an sm_80.
+  void aNamedKernelTypeServesOrIsRefused() {
+    xqa::XQAParams params = params_;
+    const auto refusal = [&](xqa::XQAKernelType type) -> std::string {
+      params.kernelType = type;
+      try {
+        runner_.run(params, linear());
+        return "";
+      } catch (const xqa::UnsupportedError& error) {
+        return error.what();
+      }
+    };
+    expect(refusal(xqa::XQAKernelType::kAMPERE_WARP_SPECIALIZED).empty() == onGpu_, "the Ampere type on a GPU alone");
+    expect(refusal(xqa::XQAKernelType::kHOPPER_WARP_SPECIALIZED).find("kernel_type") != std::string::npos,
+           "a refusal that names kernel_type");
   }
 
   void aBadLengthIsNamed() {
@@ -154,6 +176,7 @@ int main(int argc, char** argv) {
     test.runnerChoosesAnImplementation();
     test.oneImplementationReadsBlocks();
     test.theOtherDevicesImplementationRefuses();
+    test.aNamedKernelTypeServesOrIsRefused();
     test.aBadLengthIsNamed();
     return 0;
   } catch (const std::exception& error) {

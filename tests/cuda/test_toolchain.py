@@ -110,21 +110,6 @@ def test_every_architecture_has_precompiled_kernels(arch):
     assert run_isolated(ramp, "precompiled", env=simulated("--arch", arch)) == 2.0
 
 
-def kernels_by_environment():
-    kernels = []
-    for name in ("ampere", "hopper", ""):
-        os.environ["XQA_KERNEL"] = name
-        kernels.append(xqa.explain(*ramp_inputs([5]), impl="precompiled").kernel.split("_")[1])
-    os.environ["XQA_KERNEL"] = "blackwell"
-    with pytest.raises(ValueError, match="XQA_KERNEL must be 'ampere' or 'hopper', not 'blackwell'"):
-        ramp("precompiled")
-    return kernels
-
-
-def test_the_kernel_type_is_read_at_each_call():
-    assert run_isolated(kernels_by_environment, env=simulated("--arch", "sm_90")) == ["ampere", "hopper", "ampere"]
-
-
 def kernels_under_tuning():
     _C.set_tuning(stages=2, tile_tokens=32, blocks_per_sm=1)
     tuned = xqa.explain(*ramp_inputs([5]), impl="jit").kernel, ramp("jit")

@@ -2,7 +2,7 @@
 
 #include <memory>
 #include <string>
-#include <type_traits>
+#include <vector>
 
 #include "xqa/kv_cache.h"
 #include "xqa/params.h"
@@ -12,16 +12,26 @@ namespace xqa {
 class DecoderXQARunner;
 
 namespace detail {
-struct Call;
+struct Job;
 }
 
 // Whether an implementation can serve a call.
 struct Verdict {
   bool usable = false;
-  std::string kernel;  // the one that it would run
+  std::string kernel;  // what it would attend with; " + " joins several
   std::string reason;  // why it cannot serve, or why it passed over another kernel
 
   explicit operator bool() const { return usable; }
+};
+
+// What an implementation serves. A call outside this is refused before the implementation sees it.
+struct Capabilities {
+  const char* name;  // as Python's `impl` spells it
+  Device::Kind device;
+  std::vector<DataType> queryTypes;
+  int dimMultiple;  // of the head dims
+  int64_t maxQueryVectors;
+  bool hasKernelTypes;  // whether XQAParams::kernelType can take effect
 };
 
 // One way to run decode attention. Every method is thread-safe and throws ArgumentError for a wrong call.
@@ -34,35 +44,37 @@ class DecoderXQAImpl {
 
   virtual ~DecoderXQAImpl() = default;
 
+  virtual const Capabilities& capabilities() const = 0;
+
   // Compiles and launches nothing.
   Verdict shouldUse(const XQAParams& params, const KVLinearBuffer& kv);
   Verdict shouldUse(const XQAParams& params, const KVBlockArray& kv);
 
-  // Loads or compiles now what `run` would on first use.
+  // Loads or compiles now what `run` would on first use. Both throw UnsupportedError where `shouldUse` says no.
   void prepare(const XQAParams& params, const KVLinearBuffer& kv);
   void prepare(const XQAParams& params, const KVBlockArray& kv);
 
   template <typename KVCacheBuffer>
   void run(const XQAParams& params, const KVCacheBuffer& kv, Stream stream = nullptr) {
-    if constexpr (std::is_same_v<KVCacheBuffer, KVLinearBuffer>) {
-      runWithKVLinearBuffer(params, kv, stream);
-    } else {
-      runWithKVBlockArray(params, kv, stream);
-    }
+    runAlone(params, kv, stream);
   }
 
+  // The same steps, to be taken in this order on a job, which is validated once and carries its plan between them.
+  // The first two write nothing, and refuse by their verdict.
+  Verdict shouldUse(detail::Job& job);
+  virtual Verdict prepare(detail::Job& job) = 0;
+  void run(detail::Job& job, Stream stream);
+
  protected:
-  virtual void runWithKVLinearBuffer(const XQAParams& params, const KVLinearBuffer& kv, Stream stream);
-  virtual void runWithKVBlockArray(const XQAParams& params, const KVBlockArray& kv, Stream stream);
+  // `shouldUse`, for a job that is within the capabilities.
+  virtual Verdict plan(detail::Job& job) = 0;
+  virtual void runWithKVBlockArray(detail::Job& job, Stream stream) = 0;
+  // A linear buffer is a block array with one block for each request.
+  virtual void runWithKVLinearBuffer(detail::Job& job, Stream stream) { runWithKVBlockArray(job, stream); }
 
  private:
-  friend class DecoderXQARunner;
-
-  // Both caches reduce to one validated Call, so an implementation needs only these.
-  virtual Verdict judge(const detail::Call& call) = 0;
-  // These two throw UnsupportedError, before any write, where `judge` says no.
-  virtual void load(const detail::Call& call) = 0;
-  virtual void execute(const detail::Call& call, Stream stream) = 0;
+  void runAlone(const XQAParams& params, const KVLinearBuffer& kv, Stream stream);
+  void runAlone(const XQAParams& params, const KVBlockArray& kv, Stream stream);
 };
 
 }  // namespace xqa

@@ -13,6 +13,7 @@ namespace xqa {
 class DecoderXQARunner {
  public:
   using ImplType = DecoderXQAImpl::ImplType;
+  using Verdicts = std::array<Verdict, 3>;
 
   explicit DecoderXQARunner(Device device = {});
   DecoderXQARunner(const DecoderXQARunner&) = delete;
@@ -26,8 +27,14 @@ class DecoderXQARunner {
   ImplType run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream = nullptr);
   ImplType run(const XQAParams& params, const KVBlockArray& kv, Stream stream = nullptr);
 
+  // What `run` would decide, by ImplType: at most one is usable. Compiles and launches nothing.
+  Verdicts explain(const XQAParams& params, const KVLinearBuffer& kv);
+  Verdicts explain(const XQAParams& params, const KVBlockArray& kv);
+
  private:
-  ImplType dispatch(const detail::Call& call, Stream stream);
+  std::optional<ImplType> choose(detail::Job& job, Verdicts& verdicts);
+  ImplType dispatch(detail::Job job, Stream stream);
+  Verdicts explain(detail::Job job);
 
   Device device_;
   std::array<std::unique_ptr<DecoderXQAImpl>, 3> impls_;
