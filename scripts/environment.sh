@@ -15,7 +15,7 @@ install_torch() {
 # Builds a wheel and installs it, unless these very sources are installed. The argument lists extras.
 install_xqa() {
   local stamp=$venv/xqa-sources-${1:-plain} digest
-  digest=$(cd "$root" && find csrc xqa CMakeLists.txt pyproject.toml setup.py -type f ! -name '*.pyc' ! -name '*.so' \
+  digest=$(cd "$root" && find cmake csrc xqa CMakeLists.txt pyproject.toml setup.py -type f ! -name '*.pyc' ! -name '*.so' \
     ! -path 'xqa/_cubins/*' -exec sha256sum {} + | sort | sha256sum)
   [ "$(cat "$stamp" 2>/dev/null)" = "$digest" ] && return
   echo "Building xqa and installing it into $venv; the first time takes a few minutes." >&2

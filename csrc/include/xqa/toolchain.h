@@ -7,8 +7,8 @@
 
 namespace xqa {
 
-// Where the CUDA implementations find their kernels. The defaults point into the source and build trees, so a
-// program that is deployed without those sets its own.
+// Where the CUDA implementations find their kernels. The defaults point into the installed tree, or the source and
+// build trees, that the program was built against. One that is deployed without those sets its own.
 struct Toolchain {
   std::filesystem::path cubinDir;           // the precompiled kernels
   std::filesystem::path sourceDir;          // holds kernels/ and common/
