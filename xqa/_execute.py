@@ -73,7 +73,7 @@ def execute(call: Call) -> None:
     try:
         _run_kernels(call, native, impl)
     except _C.UnsupportedError as error:
-        if impl != "auto":
+        if impl != "auto" or obstacle_to_torch(call):
             raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
         _warn_once(str(error))
         _run_torch(call, native)
@@ -118,8 +118,14 @@ def no_kernels_reason(tensor: Tensor) -> str:
     return f"xqa has no kernels for {'ROCm' if tensor.is_cuda else tensor.device.type} devices"
 
 
+def obstacle_to_torch(call: Call) -> str:
+    return "" if call.get("kernel_type") is None else "kernel_type names a CUDA kernel"
+
+
 def _run_torch(call: Call, native: _C.NativeCall) -> None:
     native.check_arguments()
+    if obstacle := obstacle_to_torch(call):
+        raise _C.UnsupportedError(f"impl='torch' cannot serve this call: {obstacle}")
     if call["k_cache"].is_cpu:
         reader.check_indices(call)
     elif call.get("check"):

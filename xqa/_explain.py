@@ -7,7 +7,7 @@ from xqa import _C, _dlpack
 from xqa._api import call_of
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
 from xqa._call import IMPLS, Call, empty_out, require_known_impl
-from xqa._execute import has_kernels, implementation, no_kernels_reason, reader
+from xqa._execute import has_kernels, implementation, no_kernels_reason, obstacle_to_torch, reader, runner_of
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,10 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
     native = reader.read(call)
     native.check_arguments()
 
-    chosen, kernel, note, reasons = None, None, "", {}
-    for impl in IMPLS[1:]:
-        if call["impl"] not in ("auto", impl):
-            reasons[impl] = f"impl={call['impl']!r} was asked for"
-        elif chosen is not None:
-            reasons[impl] = f"{chosen} comes first"
-        else:
-            its_kernel, reason = _judge(impl, call, native)
-            if its_kernel is None:
-                reasons[impl] = reason
-            else:
-                chosen, kernel, note = impl, its_kernel, reason
-    return Explanation(chosen, kernel, reasons, note)
+    verdicts = _verdicts(call, native)
+    chosen = next((impl for impl, (kernel, _) in verdicts.items() if kernel is not None), None)
+    kernel, note = verdicts.pop(chosen) if chosen else (None, "")
+    return Explanation(chosen, kernel, {impl: reason for impl, (_, reason) in verdicts.items()}, note)
 
 
 def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
@@ -56,14 +47,22 @@ def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, optio
     return call if call.get("out") is not None else call | {"out": empty_out(call["q"], call["v_cache"])}
 
 
-def _judge(impl: str, call: Call, native: _C.NativeCall) -> tuple[str | None, str]:
-    """The kernel and a note, or None and the reason."""
-    cache = call["k_cache"]
-    if impl == "torch":
-        return "plain PyTorch", ""
+def _verdicts(call: Call, native: _C.NativeCall) -> dict[str, tuple[str | None, str]]:
+    """For each implementation, its kernel and a note, or None and the reason. The core makes the choice."""
+    cache, wanted = call["k_cache"], call["impl"]
+    verdicts: dict[str, tuple[str | None, str]] = dict.fromkeys(IMPLS[1:], (None, f"impl={wanted!r} was asked for"))
+    asked = [impl for impl in _C.ImplType.__members__ if wanted in ("auto", impl)]
     if not has_kernels(cache):
-        return None, no_kernels_reason(cache)
-    if call["impl"] == "auto" and cache.is_cpu and impl != "cpu":
-        return None, "the tensors are on the CPU"
-    verdict = implementation(cache.get_device(), impl).should_use(native)
-    return verdict.kernel if verdict.usable else None, verdict.reason
+        verdicts |= dict.fromkeys(asked, (None, no_kernels_reason(cache)))
+    elif asked:
+        key = cache.get_device()
+        answers = (
+            runner_of(key).explain(native) if wanted == "auto" else [implementation(key, wanted).should_use(native)]
+        )
+        for impl, answer in zip(asked, answers, strict=True):
+            verdicts[impl] = answer.kernel if answer.usable else None, answer.reason
+    if wanted in ("auto", "torch"):
+        served = next((impl for impl in asked if verdicts[impl][0] is not None), None)
+        reason = f"{served} comes first" if served else obstacle_to_torch(call)
+        verdicts["torch"] = None if reason else "plain PyTorch", reason
+    return verdicts

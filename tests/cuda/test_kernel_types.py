@@ -50,3 +50,38 @@ def test_a_refused_tensor_map_falls_back_with_one_warning():
     values, (warning,) = run_isolated(serve_without_tensor_maps, env=env)
     assert values == [3.0, 3.0]
     assert "Ampere kernel" in warning and "cuTensorMapEncodeTiled failed" in warning
+
+
+def types_by_name():
+    return [(type_of_kernel(kernel_type=name), ramp("jit", kernel_type=name)) for name in ("ampere", "hopper")]
+
+
+@pytest.mark.parametrize("preferred", ["ampere", "hopper"])
+def test_a_named_type_overrides_the_environment(preferred):
+    served = run_isolated(types_by_name, env={**simulated(*H100), "XQA_KERNEL": preferred})
+    assert served == [("ampere", 2.0), ("hopper", 2.0)]
+
+
+def refusal_of_hopper():
+    inputs = ramp_inputs([5])
+    explanation = xqa.explain(*inputs, impl="jit", kernel_type="hopper")
+    with pytest.raises(xqa.UnsupportedError, match="kernel_type='hopper'") as caught:
+        append_a_token(inputs, kernel_type="hopper")
+    assert explanation.impl is None and explanation.reasons["jit"] in str(caught.value)
+    assert torch.equal(inputs[1].v, ramp_inputs([5])[1].v)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "reason"),
+    [(("--arch", "sm_80"), "needs sm_90"), ((*H100, "--refuse-tensor-maps"), "cuTensorMapEncodeTiled failed")],
+)
+def test_a_named_type_that_cannot_serve_is_refused_before_any_write(gpu, reason):
+    assert reason in run_isolated(refusal_of_hopper, env=simulated(*gpu))
+
+
+@pytest.mark.parametrize("impl", ["auto", "cpu", "torch"])
+def test_a_type_is_refused_where_no_cuda_kernel_runs(impl):
+    assert xqa.explain(*ramp_inputs([5]), impl=impl, kernel_type="ampere").impl is None
+    with pytest.raises(xqa.UnsupportedError, match="kernel_type names a CUDA kernel"):
+        ramp(impl, kernel_type="ampere")

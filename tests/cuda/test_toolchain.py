@@ -147,9 +147,7 @@ else:
 def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_path):
     installed = Path(xqa.__file__).parent
     shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
-    code = (
-        "import xqa.compat, support.ramp as r; print(xqa.__file__, xqa.compat.__file__, r.ramp('cpu'))"
-    )
+    code = "import xqa.compat, support.ramp as r; print(xqa.__file__, xqa.compat.__file__, r.ramp('cpu'))"
     output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
     assert " ".join(output) == f"{installed / '__init__.py'} {installed / 'compat' / '__init__.py'} 2.0"
 
