@@ -1,130 +1,200 @@
-"""The benchmark's plumbing, on tiny shapes. Nothing here depends on a time."""
+"""`xqa bench`, on tiny shapes. Nothing here depends on a time."""
 
 import json
 import os
+import runpy
+import subprocess
+import sys
 from dataclasses import replace
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import torch
 
 import xqa
-from xqa import _cli
-from xqa._bench import contenders, floor, measure, peers, report, targets
-from xqa._bench.workloads import WORKLOADS, Inputs, Workload
-from xqa.compat import flash_attn, flashinfer
+from xqa import _C, _cli
+from xqa._bench import aims, command, contenders, floor, inputs, measure, report
+from xqa._bench.formats import CACHES, Format
+from xqa._bench.inputs import Inputs
+from xqa._bench.peers.flashinfer import FLASHINFER_XQA
+from xqa._bench.workloads import GROUPS, WORKLOADS, Workload
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
-SINGLE = Workload("ragged", 8, 2, 64, (150, 20, 20))
-DRAFTS = Workload("drafts", 8, 2, 64, (40, 40), q_len=3)
+RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
+HEADLINE = contenders.xqa_contender(CACHES["hnd"], BF16)
 
 
 @pytest.fixture(autouse=True)
 def small_hardware_cache(monkeypatch):
+    monkeypatch.setattr(inputs, "DISTINCT_VECTORS", 256)
+    monkeypatch.setattr(measure, "MOST_COPIES", 2)
     for module in (floor, measure):
         monkeypatch.setattr(module, "cold_bytes", lambda device: 1 << 17)
 
 
-def error_of(contender, inputs):
-    with contender.setting():
-        prepared = contender.prepare(inputs)
-        return inputs.error_of(prepared.result(prepared.call()))
+def bench(folder, *arguments):
+    common = ["--device", "cpu", "--rounds", "1", "--no-optional-peers", "--out", str(folder)]
+    return _cli.main(["bench", *map(str, arguments), *common])
 
 
-def run_command(folder, *arguments):
-    assert not _cli.main(
-        ["bench", "--device", "cpu", "--rounds", "1", "--no-optional-peers", "--out", str(folder), *arguments]
-    )
-    return json.loads((folder / "cpu.json").read_text())
+def results_of(folder, *arguments):
+    assert bench(folder, *arguments) == 0
+    return json.loads((folder / "cpu.json").read_text())["results"]
+
+
+def shrunk(work):
+    q_len = min(work.q_len, 20) if isinstance(work.q_len, int) else (1, 16)
+    return replace(work, lengths=(48, 20), q_len=q_len, padding=min(work.padding, 3))
 
 
 def test_the_whole_grid_gives_tables_json_and_a_plot(tmp_path, monkeypatch, capsys):
-    for name, workload in WORKLOADS.items():
-        monkeypatch.setitem(WORKLOADS, name, replace(workload, lengths=(48, 20)))
-    record = run_command(tmp_path)
-    assert [result["workload"]["name"] for result in record["results"]] == list(WORKLOADS)
-    for result in record["results"]:
-        assert [row["variant"] for row in result["rows"]] == [*contenders.CACHES, "folded"]
-        assert all(0 < row["error"] < 0.01 and row["seconds"] > 0 for row in result["rows"])
-    assert set(record["scaling"]) == {"thread_speedup", "ten_times_the_length", "tiny_call_seconds"}
-    assert "speed over folded SDPA" in capsys.readouterr().out
+    for name, group in GROUPS.items():
+        monkeypatch.setitem(GROUPS, name, [shrunk(work) for work in group])
+    for name, work in WORKLOADS.items():
+        monkeypatch.setitem(WORKLOADS, name, shrunk(work))
+    results = results_of(tmp_path)
+    assert [result["workload"]["name"] for result in results] == list(WORKLOADS)
+    for result in results:
+        ours = [row for row in result["rows"] if row["library"] == "xqa"]
+        assert [row["variant"] for row in ours] == [cache.variant for cache in CACHES.values()]
+        assert len(result["rows"]) > len(ours) and not result["skipped"]
+        assert all(0 < row["error"] < 0.01 and row["seconds"] > 0 for row in ours)
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("paged HND x SDPA", "ten times the length", "a tiny call"))
     assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_shape_from_flags_and_no_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", str(tmp_path / "missing"))
-    (result,) = run_command(tmp_path, "--heads", "16", "--batch", "2", "--length", "9", "70", "--q-len", "2")["results"]
-    assert Workload(**result["workload"]) == Workload("custom", 16, 8, 128, [9, 9, 70, 70], 2)
-    assert set(result["rates"]) == {floor.BANDWIDTH, floor.PEAK_RATE}
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--heads 16 --batch 2 --length 9 70 --q-len 2", Workload("custom", 16, 8, 128, [9, 9, 70, 70], 2)),
+        ("--length 9 --dim 96 --value-dim 128", Workload("custom", 32, 8, 96, [9], value_dim=128)),
+        ("--length 9 --value-dim 64 --latent", Workload("custom", 32, 8, 128, [9], value_dim=64, latent=True)),
+        ("--length 9 --q-len 3 --append --dtype fp32", Workload("custom", 32, 8, 128, [9], 3, appends=True)),
+    ],
+)
+def test_a_shape_from_flags(flags, expected, tmp_path):
+    (result,) = results_of(tmp_path, *flags.split(), "--cache", "nhd", "fp8")
+    assert Workload(**result["workload"]) == expected
+    assert [row["variant"] for row in result["rows"][:2]] == ["paged NHD", "paged FP8"]
+    assert not result["skipped"]
 
 
-@pytest.mark.parametrize("arguments", [["--heads", "7"], ["--length", "0"], ["--sweep"], ["--workload", "none"]])
-def test_wrong_flags_are_refused(arguments, tmp_path, capsys):
-    with pytest.raises((SystemExit, AssertionError)):
-        run_command(tmp_path, *arguments)
-    assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
+def test_a_model_gives_a_workload_for_each_kind_of_layer(tmp_path):
+    latent = {"kv_lora_rank": 128, "qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 4, **latent}))
+    assert [Workload(**result["workload"]) for result in results_of(tmp_path, tmp_path, "--length", 30)] == [
+        Workload("layer-1", 4, 1, 160, [30], value_dim=128, latent=True),
+        Workload("layer-2", 4, 4, 96, [30], value_dim=64),
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--heads 7", "--q-len 5000", "--sweep", "--kernel-type ampere", "--latent --value-dim 256", "--dim 64 a-model"],
+)
+def test_flags_that_cannot_take_effect_are_refused(flags, tmp_path, capsys):
+    assert bench(tmp_path, *flags.split()) == 1
+    assert flags.split()[0] in capsys.readouterr().err
+
+
+def test_it_runs_under_its_other_name(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--length", "0"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks"), run_name="__main__")
+    assert "xqa bench: error: argument --length: must be at least 1" in capsys.readouterr().err
+
+
+def test_other_commands_import_only_its_flags():
+    code = "import sys, xqa._cli; print(*sorted(name for name in sys.modules if name.startswith('xqa._bench.')))"
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert loaded.split() == ["xqa._bench.formats", "xqa._bench.workloads"]
+
+
+def test_figures_are_kept_when_a_later_workload_fails(tmp_path, monkeypatch):
+    def fail_on_the_second(inputs, *arguments):
+        if inputs.workload.name == "custom":
+            raise RuntimeError("an illegal address")
+        return measure.measure(inputs, *arguments)
+
+    monkeypatch.setattr(command, "measure", fail_on_the_second)
+    assert bench(tmp_path, "--workload", "shard", "--length", 9, "--cache", "hnd") == 1
+    assert [each["workload"]["name"] for each in json.loads((tmp_path / "cpu.json").read_text())["results"]] == [
+        "shard"
+    ]
 
 
 def test_a_wrong_answer_is_never_timed():
-    inputs = Inputs(SINGLE, CPU)
-
     def one_token_short(inputs):
-        call = contenders.prepare_xqa(inputs, cache="HND", storage=BF16).call
-        return contenders.Prepared(lambda: xqa.decode_attention(*call.args[:2], inputs.seq_lens - 1))
+        (q, kv, seq_lens), _ = contenders.decode_arguments(inputs, CACHES["hnd"])
+        return contenders.Prepared(lambda: xqa.decode_attention(q, kv, seq_lens - 1))
 
-    probes = floor.torch_probes(CPU, torch.float32, 1 << 16)
-    wrong = contenders.Contender("peer", "short", BF16, one_token_short)
-    result = measure.measure(inputs, [wrong], probes, rounds=1)
+    given, probes = Inputs(RAGGED, CPU), floor.make_probes(CPU, BF16)
+    wrong = contenders.Contender("peer", "short", Format(BF16), one_token_short)
+    result = measure.measure(given, [wrong], probes, rounds=1)
     assert not result.rows
     assert "off by" in result.skipped["peer, short"]
     with pytest.raises(measure.WrongAnswer):
-        measure.measure(inputs, [replace(wrong, library="xqa")], probes, rounds=1)
+        measure.measure(given, [replace(wrong, library="xqa")], probes, rounds=1)
 
 
-def test_ratios_and_targets_from_known_times(monkeypatch):
-    size = SINGLE.kv_bytes(BF16)
-    probes = {floor.BANDWIDTH: floor.Probe(int, size), floor.PEAK_RATE: floor.Probe(int, 10 * SINGLE.operations)}
-    ours, _, _, fp8, _ = contenders.xqa_contenders(BF16)
-    peer = replace(ours, library=peers.FLASHINFER_XQA)
-    monkeypatch.setattr(measure, "interleave", lambda timers, rounds: [[1.0], [1.0], [2.0], [1.0], [4.0], [3.0]])
-    entrants = [ours, fp8, peer, replace(fp8, library=peer.library)]
-    result = measure.measure(Inputs(SINGLE, CPU), entrants, probes, rounds=1)
+@pytest.mark.parametrize("name", ["append", "append-prefill"])
+def test_an_append_that_writes_nothing_is_never_timed(name, monkeypatch):
+    monkeypatch.setattr(xqa, "append_kv", lambda *arguments, **options: None)
+    with pytest.raises(measure.WrongAnswer):
+        measure.enter(HEADLINE, Inputs(shrunk(WORKLOADS[name]), CPU))
 
+
+@pytest.mark.parametrize(
+    ("name", "mebibytes", "operations"),
+    [
+        ("llama-8b", 256, 4 * 32 * 128 * 16 * 4096),
+        ("padded", 32, 4 * 32 * 128 * 8 * 1024),
+        ("prefill", 8, 4 * 32 * 128 * 2048 * 2049 // 2),
+        ("mla-128", 36, 2 * 128 * (576 + 512) * 8 * 4096),
+        ("append-prefill", 16, 0),
+    ],
+)
+def test_the_floor_counts_only_what_must_be_done(name, mebibytes, operations):
+    work = WORKLOADS[name]
+    assert (measure.bytes_moved(work, Format(BF16), Format(BF16)), work.operations) == (mebibytes << 20, operations)
+
+
+@pytest.mark.parametrize(
+    ("isa", "products"), [("portable", 12 * 4), ("avx2", 12 * 8), ("avx512", 16 * 16), ("avx512_bf16", 16 * 32)]
+)
+def test_the_floor_is_that_of_the_chosen_instruction_set(isa, products, monkeypatch):
+    monkeypatch.setenv("XQA_CPU_ISA", isa)
+    try:
+        counted = _C.probe_multiply(10, True, 3)
+    except ValueError as error:
+        assert "supports only" in str(error)
+        pytest.skip(str(error))
+    assert counted == 10 * 3 * products
+    assert floor.cpu_probes(BF16, 5 * floor.BLOCK_BYTES)[floor.SHUFFLED_BANDWIDTH].call() == 5 * floor.BLOCK_BYTES / 4
+
+
+def test_ratios_and_aims_from_known_times(monkeypatch):
+    size = measure.bytes_moved(RAGGED, Format(BF16), Format(BF16))
+    probes = floor.torch_probes(CPU, torch.float32, size, side=16)
+    probes[floor.PEAK_RATE] = replace(probes[floor.PEAK_RATE], work=10 * RAGGED.operations)
+    fp8 = contenders.xqa_contender(CACHES["fp8"], BF16)
+    entrants = [HEADLINE, fp8, *(replace(each, library=FLASHINFER_XQA) for each in (HEADLINE, fp8))]
+    entrants += [replace(HEADLINE, variant=f"paged HND {kernel_type}") for kernel_type in ("ampere", "hopper")]
+    monkeypatch.setattr(measure, "interleave", lambda timers, rounds: [[time] for time in (1, 1, 2, 1, 4, 3, 2, 1.6)])
+    result = measure.measure(Inputs(RAGGED, CPU), entrants, probes, rounds=1)
     assert [(row.floor_share, row.over_best_peer) for row in result.rows[:2]] == [(0.5, 2), (0.5, 3)]
-    held = list(targets.gpu_targets([result]))
-    assert [(target.value, target.reached) for target in held] == [(0.5, False), (2, True), (2, True)]
-    assert report.verdicts(held).count("MISSED") == 1
 
-
-class PlannedDecode:
-    """Stands in for FlashInfer's wrapper, reading its index arrays as its documentation says."""
-
-    def __init__(self, workspace, kv_layout, use_tensor_cores):
-        self.layout = kv_layout
-
-    def plan(self, indptr, indices, last_page_len, heads, kv_heads, dim, page_size, **options):
-        self.table = torch.nn.utils.rnn.pad_sequence(indices.split(indptr.diff().tolist()), batch_first=True)
-        self.lengths = (indptr.diff() - 1) * page_size + last_page_len
-
-    def run(self, q, cache, **scales):
-        kv = xqa.KVBlockArray(*cache, self.table, layout=self.layout, **scales)
-        return xqa.decode_attention(q.unflatten(0, (len(self.table), -1)), kv, self.lengths)
-
-
-@pytest.mark.parametrize("workload", [SINGLE, DRAFTS], ids=["single", "drafts"])
-def test_gpu_peers_get_arguments_that_mean_the_workload(workload, monkeypatch):
-    """With xqa's drop-in calls in the libraries' places."""
-    decode = SimpleNamespace(
-        xqa_batch_decode_with_kv_cache=flashinfer.xqa_batch_decode_with_kv_cache,
-        BatchDecodeWithPagedKVCacheWrapper=PlannedDecode,
-    )
-    monkeypatch.setattr(peers, "optional_module", {"flashinfer.decode": decode, "flash_attn": flash_attn}.get)
-    monkeypatch.setattr(peers, "flashinfer_workspace", lambda device, user: torch.zeros(8, dtype=torch.uint8))
-    entrants = [peer for peer in peers.gpu_peers(BF16) if peer.library != "SDPA cuDNN"]
-    result = measure.measure(Inputs(workload, CPU), entrants, floor.torch_probes(CPU, torch.float32, 1 << 16), rounds=1)
-    assert list(result.skipped) == ["FlashAttention 2, linear"] * (workload is SINGLE)
-    assert len(result.rows) + len(result.skipped) == 12
-    assert all(row.error < measure.TOLERANCE for row in result.rows)
+    assert [" ".join(line.split()) for line in aims.verdicts([result])] == [
+        "MISSED share of measured bandwidth on large calls: 0.50 at worst (ragged), against 0.9",
+        "reached speed over the best of FlashInfer XQA: 2.00 at worst (ragged, paged HND), against 1",
+        "reached speed over FlashInfer's XQA on ragged: 2.00 at worst (ragged), against 1.5",
+        "the Hopper type x the Ampere type: 1.25 (1.25 ragged)",
+    ]
+    alone = replace(result, workload=replace(RAGGED, name="short"), rows=[replace(result.rows[1], variant="paged HND")])
+    alone.rows[0].over_best_peer, alone.rows[0].seconds = None, 6e-6
+    assert [line.split()[0] for line in aims.verdicts([alone])] == ["not", "not", "not", "reached"]
+    assert "paged HND x FlashInfer XQA: 2.00 (2.00 ragged), on 1 workloads" in report.summary([result, alone])
 
 
 def test_kernel_types_and_tunings_give_the_same_answer(impl, device):
@@ -133,7 +203,12 @@ def test_kernel_types_and_tunings_give_the_same_answer(impl, device):
     hopper = os.environ.get("PTXSIM_ARCH") == "sm_90" or (
         device != "cpu" and torch.cuda.get_device_capability()[0] == 9
     )
-    kernels, inputs = contenders.GPU_KERNELS[: 1 + hopper], Inputs(SINGLE, torch.device(device))
-    sweep = contenders.sweep_contenders(BF16, kernels)
-    for contender in [*contenders.kernel_contenders(BF16, kernels, impl)[::2], sweep[0], sweep[-5]]:
-        assert error_of(contender, inputs) < measure.TOLERANCE
+    given, compiled = Inputs(RAGGED, torch.device(device)), contenders.xqa_contender(CACHES["hnd"], BF16, impl)
+    kernel_type, kernels = "hopper" if hopper else "ampere", set()
+    for tuning in (contenders.TUNINGS[0], contenders.TUNINGS[-1], {}):
+        contender = contenders.with_kernel(compiled, kernel_type, **tuning)
+        with contender.setting():
+            prepared = contender.prepare(given)
+            assert given.error_of(prepared.call(), given.wide) < measure.TOLERANCE
+        kernels.add(prepared.kernel)
+    assert len(kernels) > 1 and all(kernel_type in kernel for kernel in kernels)

@@ -1,48 +1,46 @@
 """What is timed: xqa on each cache, and the form that peers take too."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import xqa
-from xqa._bench.workloads import FP8, Inputs, scale_of
+from xqa import _C
+from xqa._bench.formats import Cache, Format
+from xqa._bench.inputs import Inputs
+from xqa._bench.workloads import Workload
 
 BLOCK_SIZE = 16
-HEADLINE = "paged HND"
-# Each one's layout, and its storage type if that is not the queries'.
-CACHES = {
-    HEADLINE: ("HND", None),
-    "paged NHD": ("NHD", None),
-    "linear": ("linear", None),
-    "paged FP8": ("HND", FP8),
-    "paged INT8": ("HND", torch.int8),
-}
-LARGEST_LINEAR_BUFFER = 16 << 30
 
-GPU_KERNELS = ("ampere", "hopper")
-SWEEP = {"stages": (2, 3, 4, 6), "tile_tokens": (32, 64, 128), "blocks_per_sm": (1, 2)}
+# Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
+RING = {"stages": (2, 3, 4, 6), "tile_tokens": (32, 64, 128), "blocks_per_sm": (1, 2)}
+TUNINGS = [dict(zip(RING, values, strict=True)) for values in product(*RING.values())]
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """One decode step over a cache of its own."""
+    """One step over a cache of its own."""
 
-    call: Callable[[], object]
+    call: Callable[[], Any]
     result: Callable[..., Tensor] = lambda out: out  # from what `call` returns to `q`'s order, outside the timing
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)
 class Contender:
     library: str
     variant: str
-    storage: torch.dtype
-    prepare: Callable[[Inputs], Prepared]
+    format: Format
+    prepare: Callable[..., Prepared]
+    enters: Callable[[Workload], bool] = lambda work: True
     setting: Callable[[], AbstractContextManager] = nullcontext  # in force around its calls
 
     @property
@@ -50,53 +48,66 @@ class Contender:
         return f"{self.library}, {self.variant}"
 
 
-def prepare_xqa(inputs: Inputs, *, cache: str, storage: torch.dtype, impl: str = "auto") -> Prepared:
-    scales = {"k_scale": scale_of(storage), "v_scale": scale_of(storage)}
-    if cache == "linear":
-        work = inputs.workload
-        if work.kv_bytes(storage) / sum(work.lengths) * max(work.lengths) * work.batch > LARGEST_LINEAR_BUFFER:
-            raise MemoryError("the padded buffer would be too large")
-        kv = xqa.KVLinearBuffer(*inputs.linear(storage), layout="HND", **scales)
-    else:
-        kv = xqa.KVBlockArray(*inputs.paged(storage, cache, BLOCK_SIZE), layout=cache, **scales)
-    return Prepared(partial(xqa.decode_attention, inputs.q, kv, inputs.seq_lens, impl=impl))
+def offering(*features: str) -> Callable[[Workload], bool]:
+    return lambda work: work.features <= set(features)
 
 
-def xqa_contenders(dtype: torch.dtype, impl: str = "auto") -> list[Contender]:
-    variants = [(variant, cache, storage or dtype) for variant, (cache, storage) in CACHES.items()]
-    return [
-        Contender("xqa", variant, storage, partial(prepare_xqa, cache=cache, storage=storage, impl=impl))
-        for variant, cache, storage in variants
-    ]
+def only_for(feature: str, *others: str) -> Callable[[Workload], bool]:
+    return lambda work: feature in work.features and offering(feature, *others)(work)
+
+
+def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, Tensor], dict[str, Any]]:
+    """The workload as a call of `decode_attention`."""
+    work, format = inputs.workload, cache.format or inputs.wide
+    kv = inputs.paged(format, cache.layout, BLOCK_SIZE) if cache.paged else inputs.linear(format)
+    if "mixed" in work.features:
+        return (inputs.q, kv, inputs.seq_lens), {"cu_seqlens_q": inputs.cu_seqlens_q, "max_q_len": max(work.q_lens)}
+    if work.padding and isinstance(kv, xqa.KVBlockArray):
+        kv = copy(kv)
+        kv.block_table = pad(kv.block_table, (0, 0, 0, work.padding))
+    q = pad(inputs.queries(), (0, 0) * 3 + (0, work.padding))
+    return (q, kv, pad(inputs.seq_lens, (0, work.padding))), {}
+
+
+def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
+    """`choice` is of an implementation and a kernel type."""
+    (q, kv, seq_lens), options = decode_arguments(inputs, cache)
+    options |= choice
+    attend = partial(xqa.decode_attention, q, kv, seq_lens, **options)
+    if inputs.workload.appends:
+        k, v = inputs.new_tokens()
+        return Prepared(partial(xqa.append_kv, kv, k, v, seq_lens, **choice), lambda _: attend())
+    return Prepared(attend, kernel=xqa.explain(q, kv, seq_lens, **options).kernel)
+
+
+def xqa_contender(cache: Cache, dtype: torch.dtype, impl: str = "auto") -> Contender:
+    return Contender("xqa", cache.variant, cache.format or Format(dtype), partial(prepare_xqa, cache=cache, impl=impl))
 
 
 @contextmanager
-def gpu_kernel(kernel: str, **tuning: int) -> Iterator[None]:
-    before = os.environ.get("XQA_KERNEL")
-    os.environ["XQA_KERNEL"] = kernel
-    xqa._C.set_tuning(**tuning)
+def tuned(**tuning: int) -> Iterator[None]:
+    _C.set_tuning(**tuning)
     try:
         yield
     finally:
-        xqa._C.set_tuning()
-        if before is None:
-            del os.environ["XQA_KERNEL"]
-        else:
-            os.environ["XQA_KERNEL"] = before
+        _C.set_tuning()
 
 
-def with_kernel(contender: Contender, kernel: str, **tuning: int) -> Contender:
-    variant = " ".join([contender.variant, kernel, *(f"{name}={value}" for name, value in tuning.items())])
-    return replace(contender, variant=variant, setting=partial(gpu_kernel, kernel, **tuning))
+def with_kernel(contender: Contender, kernel_type: str, **tuning: int) -> Contender:
+    return replace(
+        contender,
+        variant=" ".join([contender.variant, kernel_type, *(f"{name}={value}" for name, value in tuning.items())]),
+        prepare=partial(contender.prepare, **({} if kernel_type == "auto" else {"kernel_type": kernel_type})),
+        enters=lambda work: contender.enters(work) and not work.appends,
+        setting=partial(tuned, **tuning),
+    )
 
 
-def kernel_contenders(dtype: torch.dtype, kernels: tuple[str, ...], impl: str = "auto") -> list[Contender]:
-    """Each type of GPU kernel, whichever xqa would choose."""
-    caches = [each for each in xqa_contenders(dtype, impl) if each.variant in (HEADLINE, "paged FP8")]
-    return [with_kernel(cache, kernel) for kernel in kernels for cache in caches]
-
-
-def sweep_contenders(dtype: torch.dtype, kernels: tuple[str, ...]) -> list[Contender]:
-    headline = xqa_contenders(dtype, "jit")[0]
-    tunings = [dict(zip(SWEEP, values, strict=True)) for values in product(*SWEEP.values())]
-    return [with_kernel(headline, kernel, **tuning) for kernel in kernels for tuning in tunings]
+def sweep_contenders(cache: Cache, dtype: torch.dtype, kernel_types: Iterable[str]) -> list[Contender]:
+    """Each type as it ships, and then with each tuning, which only the JIT takes."""
+    shipped, compiled = xqa_contender(cache, dtype), xqa_contender(cache, dtype, "jit")
+    return [
+        with_kernel(compiled if tuning else shipped, kernel_type, **tuning)
+        for kernel_type in kernel_types
+        for tuning in [{}, *TUNINGS]
+    ]

@@ -12,7 +12,9 @@ import torch
 import xqa
 from xqa._bench.contenders import Contender
 from xqa._bench.floor import BANDWIDTH, PEAK_RATE, Probe, cold_bytes
-from xqa._bench.workloads import Inputs, Workload
+from xqa._bench.formats import Format
+from xqa._bench.inputs import Inputs
+from xqa._bench.workloads import Workload
 
 TOLERANCE = 0.01
 PEER_TOLERANCE = 0.1  # some round queries and weights to FP8; the table shows each one's error
@@ -22,7 +24,7 @@ CALLS_PER_GRAPH = 10
 Timer = Callable[[], float]  # takes one sample, in seconds per call
 
 
-class WrongAnswer(Exception):
+class WrongAnswer(RuntimeError):
     pass
 
 
@@ -30,7 +32,8 @@ class WrongAnswer(Exception):
 class Row:
     library: str
     variant: str
-    eight_bit: bool
+    kernel: str | None
+    narrow: bool  # whether the cache has 8 bits a value or fewer
     error: float
     seconds: float
     spread: float  # the samples' interquartile range over their median
@@ -38,6 +41,10 @@ class Row:
     floor_share: float
     memory_bound: bool  # whether bandwidth sets the floor
     over_best_peer: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}, {self.variant}"
 
 
 @dataclass
@@ -50,7 +57,7 @@ class Result:
     def find(self, library: str, variant: str | None = None) -> Row | None:
         """Without a variant, the library's fastest on a cache of the queries' type."""
         rows = [row for row in self.rows if row.library == library]
-        rows = [row for row in rows if (row.variant == variant if variant else not row.eight_bit)]
+        rows = [row for row in rows if (row.variant == variant if variant else not row.narrow)]
         return min(rows, key=lambda row: row.seconds, default=None)
 
 
@@ -88,22 +95,34 @@ def timer_of(calls: Sequence[Callable[[], object]], device: torch.device) -> Tim
     return graph_timer(calls) if device.type == "cuda" else wall_timer(calls)
 
 
-def checked_timer(contender: Contender, inputs: Inputs) -> tuple[Timer, float]:
-    """A sample passes over enough copies of the cache that none stays in the hardware's. Also gives the error."""
-    copies = math.ceil(cold_bytes(inputs.device) / inputs.workload.kv_bytes(contender.storage))
+@dataclass(frozen=True)
+class Entrant:
+    """A contender that gave the right answer."""
+
+    contender: Contender
+    workload: Workload
+    timer: Timer
+    error: float
+    kernel: str | None
+
+
+def enter(contender: Contender, inputs: Inputs) -> Entrant:
+    """A sample passes over enough copies of the cache that none stays in the hardware's."""
+    work = inputs.workload
+    copies = math.ceil(cold_bytes(inputs.device) / (work.tokens_read * contender.format.token_bytes(work)))
     with contender.setting():
-        prepared = [contender.prepare(inputs)]
-        error = inputs.error_of(prepared[0].result(prepared[0].call()))
+        first = contender.prepare(inputs)
+        error = inputs.error_of(first.result(first.call()), contender.format)
         if not error <= (TOLERANCE if contender.library == "xqa" else PEER_TOLERANCE):
-            raise WrongAnswer(f"{contender.name} is off by {error:.1%} on {inputs.workload.name}")
-        prepared += [contender.prepare(inputs.numbered_copy(n)) for n in range(1, min(copies, MOST_COPIES))]
-        timer = timer_of([each.call for each in prepared], inputs.device)
+            raise WrongAnswer(f"{contender.name} is off by {error:.1%} on {work.name}")
+        others = [contender.prepare(inputs.numbered_copy(n)) for n in range(1, min(copies, MOST_COPIES))]
+        timer = timer_of([each.call for each in [first, *others]], inputs.device)
 
     def sample() -> float:
         with contender.setting():
             return timer()
 
-    return sample, error
+    return Entrant(contender, work, sample, error, first.kernel)
 
 
 def interleave(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
@@ -121,11 +140,35 @@ def spread_of(samples: list[float]) -> float:
     return (ordered[-1 - quarter] - ordered[quarter]) / statistics.median(ordered)
 
 
+def bytes_moved(work: Workload, format: Format, wide: Format) -> int:
+    if work.appends:
+        return sum(work.q_lens) * (wide.token_bytes(work) + format.token_bytes(work))
+    return work.tokens_read * format.token_bytes(work)
+
+
+def row_of(entrant: Entrant, samples: list[float], rates: dict[str, float], wide: Format) -> Row:
+    contender, seconds = entrant.contender, statistics.median(samples)
+    size = bytes_moved(entrant.workload, contender.format, wide)
+    reading, multiplying = size / rates[BANDWIDTH], entrant.workload.operations / rates[PEAK_RATE]
+    return Row(
+        contender.library,
+        contender.variant,
+        entrant.kernel,
+        narrow=contender.format.narrow,
+        error=entrant.error,
+        seconds=seconds,
+        spread=spread_of(samples),
+        bytes_per_second=size / seconds,
+        floor_share=max(reading, multiplying) / seconds,
+        memory_bound=reading >= multiplying,
+    )
+
+
 def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, Probe], rounds: int) -> Result:
     work, entrants, skipped = inputs.workload, [], {}
-    for contender in contenders:
+    for contender in (each for each in contenders if each.enters(work)):
         try:
-            entrants.append((contender, *checked_timer(contender, inputs)))
+            entrants.append(enter(contender, inputs))
         except Exception as error:
             # A peer may fail in any way. xqa may only decline.
             declined = isinstance(error, xqa.UnsupportedError | MemoryError | torch.cuda.OutOfMemoryError)
@@ -134,28 +177,11 @@ def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, P
             skipped[contender.name] = (str(error).strip() or type(error).__name__).splitlines()[0]
 
     timers = [timer_of([probe.call], inputs.device) for probe in probes.values()]
-    samples = interleave(timers + [timer for _, timer, _ in entrants], rounds)
+    samples = interleave(timers + [entrant.timer for entrant in entrants], rounds)
     rates = {name: probes[name].work / statistics.median(each) for name, each in zip(probes, samples, strict=False)}
-
-    rows = []
-    for (contender, _, error), each in zip(entrants, samples[len(probes) :], strict=True):
-        seconds, size = statistics.median(each), work.kv_bytes(contender.storage)
-        reading, multiplying = size / rates[BANDWIDTH], work.operations / rates[PEAK_RATE]
-        rows.append(
-            Row(
-                contender.library,
-                contender.variant,
-                eight_bit=contender.storage.itemsize == 1,
-                error=error,
-                seconds=seconds,
-                spread=spread_of(each),
-                bytes_per_second=size / seconds,
-                floor_share=max(reading, multiplying) / seconds,
-                memory_bound=reading >= multiplying,
-            )
-        )
+    rows = [row_of(*timed, rates, inputs.wide) for timed in zip(entrants, samples[len(probes) :], strict=True)]
     for row in rows:
-        # An 8-bit cache competes with every peer; a wider one only with its like.
-        peers = [peer.seconds for peer in rows if peer.library != "xqa" and (row.eight_bit or not peer.eight_bit)]
+        # A narrow cache competes with every peer; a wider one only with its like.
+        peers = [peer.seconds for peer in rows if peer.library != "xqa" and (row.narrow or not peer.narrow)]
         row.over_best_peer = min(peers) / row.seconds if peers else None
     return Result(work, rates, rows, skipped)

@@ -11,10 +11,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import xqa
-from xqa._bench.contenders import xqa_contenders
+from xqa._bench.contenders import decode_arguments, xqa_contender
 from xqa._bench.floor import Probe
-from xqa._bench.measure import Timer, checked_timer, interleave, wall_timer
-from xqa._bench.workloads import Inputs, Workload
+from xqa._bench.formats import CACHES
+from xqa._bench.inputs import Inputs
+from xqa._bench.measure import Timer, enter, interleave, wall_timer
+from xqa._bench.peers.sdpa import fold
+from xqa._bench.workloads import Workload
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", 8, 2, 64, (16,))
@@ -43,11 +46,11 @@ def on_threads(count: int, timer: Timer) -> float:
 
 def thread_speedup(workload: Workload, dtype: torch.dtype, bandwidth: Probe, rounds: int) -> dict[str, float]:
     """Of all threads over one. Where cores share their way to memory, the last two tell that from a poor split."""
-    headline, inputs = xqa_contenders(dtype)[0], Inputs(workload, CPU, dtype)
-    q, kv, seq_lens = headline.prepare(inputs).call.args
+    headline, inputs = xqa_contender(CACHES["hnd"], dtype), Inputs(workload, CPU, dtype)
+    (q, kv, seq_lens), _ = decode_arguments(inputs, CACHES["hnd"])
     few_blocks = xqa.KVBlockArray(kv.k, kv.v, kv.block_table % WARM_BLOCKS, layout="HND")
     timers = {
-        "cold": checked_timer(headline, inputs)[0],
+        "cold": enter(headline, inputs).timer,
         "warm": wall_timer([partial(xqa.decode_attention, q, few_blocks, seq_lens)]),
         "bandwidth": wall_timer([bandwidth.call]),
     }
@@ -63,9 +66,9 @@ def peak_resident_bytes() -> int:
 
 def length_scaling(workload: Workload, dtype: torch.dtype, rounds: int) -> dict[str, float]:
     """What ten times the length costs: the ratio of times, and the rise in peak memory over its first call."""
-    headline = xqa_contenders(dtype)[0]
+    headline = xqa_contender(CACHES["hnd"], dtype)
     longer = Inputs(replace(workload, lengths=tuple(10 * length for length in workload.lengths)), CPU, dtype)
-    short_timer, _ = checked_timer(headline, Inputs(workload, CPU, dtype))
+    short_timer = enter(headline, Inputs(workload, CPU, dtype)).timer
 
     first = headline.prepare(longer)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
@@ -73,13 +76,13 @@ def length_scaling(workload: Workload, dtype: torch.dtype, rounds: int) -> dict[
     first.call()
     extra_bytes = peak_resident_bytes() - before
 
-    short, long = medians([short_timer, checked_timer(headline, longer)[0]], rounds)
+    short, long = medians([short_timer, enter(headline, longer).timer], rounds)
     return {"time_ratio": long / short, "extra_bytes": extra_bytes}
 
 
 def tiny_call(dtype: torch.dtype, rounds: int) -> dict[str, float]:
     """Seconds per call from Python, on a warm cache."""
     inputs = Inputs(TINY, CPU, dtype)
-    folded = partial(sdpa, inputs.folded_queries(), *inputs.dense(slice(None), dtype, "HND"))
-    calls = [xqa_contenders(dtype)[0].prepare(inputs).call, folded]
+    folded = partial(sdpa, fold(inputs.queries(), TINY.kv_heads), *inputs.dense(slice(None), "HND"))
+    calls = [partial(xqa.decode_attention, *decode_arguments(inputs, CACHES["hnd"])[0]), folded]
     return dict(zip(["xqa", "sdpa"], medians([wall_timer([call] * TINY_CALLS) for call in calls], rounds), strict=True))

@@ -1,17 +1,7 @@
-"""The shapes to time, and their inputs in any contender's layout."""
+"""The shapes to time."""
 
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
-
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
-
-FP8 = torch.float8_e4m3fn
-EIGHT_BIT_SCALE = 1 / 32
-DISTINCT_VECTORS = 16384
 
 
 @dataclass(frozen=True)
@@ -21,37 +11,83 @@ class Workload:
     kv_heads: int
     dim: int
     lengths: tuple[int, ...]
-    q_len: int = 1
+    q_len: int | tuple[int, ...] = 1  # of all requests, or of each
+    value_dim: int | None = None
+    latent: bool = False  # the values are the keys' leading channels
+    padding: int = 0  # empty requests after the others, as a graph has them
+    appends: bool = False  # storing the new tokens is timed, and not attention
 
     @property
     def batch(self) -> int:
         return len(self.lengths)
 
     @property
-    def operations(self) -> int:
-        return 4 * self.q_len * self.heads * self.dim * sum(self.lengths)
+    def q_lens(self) -> tuple[int, ...]:
+        return (self.q_len,) * self.batch if isinstance(self.q_len, int) else self.q_len
 
-    def kv_bytes(self, storage: torch.dtype) -> int:
-        return 2 * self.kv_heads * self.dim * sum(self.lengths) * storage.itemsize
+    @property
+    def out_dim(self) -> int:
+        return self.value_dim or self.dim
+
+    @property
+    def features(self) -> set[str]:
+        """What a peer must offer to take part."""
+        present = {
+            "drafts": max(self.q_lens) > 1,
+            "mixed": not isinstance(self.q_len, int),
+            "latent": self.latent,
+            "value_dim": self.out_dim != self.dim and not self.latent,
+        }
+        return {"append"} if self.appends else {feature for feature, has in present.items() if has}
+
+    @property
+    def tokens_read(self) -> int:
+        """Of the cache, by attention that reads each once."""
+        return sum(self.lengths)
+
+    @property
+    def operations(self) -> int:
+        if self.appends:
+            return 0
+        requests = zip(self.lengths, self.q_lens, strict=True)
+        pairs = sum(length - later for length, q_len in requests for later in range(q_len))
+        return 2 * self.heads * (self.dim + self.out_dim) * pairs
 
     def times_batch(self, factor: int) -> "Workload":
-        lengths = tuple(length for length in self.lengths for _ in range(factor))
-        return self if factor == 1 else replace(self, name=f"{self.name} x{factor}", lengths=lengths)
+        def repeated(values: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(value for value in values for _ in range(factor))
 
-    def equal_lengths(self) -> list[slice]:
-        """The batch, cut wherever the length changes."""
-        runs = [list(run) for _, run in groupby(range(self.batch), self.lengths.__getitem__)]
+        return replace(
+            self,
+            name=f"{self.name} x{factor}",
+            lengths=repeated(self.lengths),
+            q_len=self.q_len if isinstance(self.q_len, int) else repeated(self.q_len),
+            padding=self.padding * factor,
+        )
+
+    def alike_requests(self) -> list[slice]:
+        """The batch, cut wherever the length or the count of queries changes."""
+        q_lens = self.q_lens
+        runs = [list(run) for _, run in groupby(range(self.batch), lambda row: (self.lengths[row], q_lens[row]))]
         return [slice(run[0], run[-1] + 1) for run in runs]
 
     def __str__(self) -> str:
-        lengths = " + ".join(f"{run.stop - run.start} x {self.lengths[run.start]}" for run in self.equal_lengths())
-        drafts = f", {self.q_len} query tokens" if self.q_len > 1 else ""
-        return f"{self.name}: {self.heads}/{self.kv_heads} heads x {self.dim}, {lengths} tokens{drafts}"
+        def requests(run: slice) -> str:
+            new = f" ({self.q_lens[run.start]} new)" if self.q_lens[run.start] > 1 or self.appends else ""
+            return f"{run.stop - run.start} x {self.lengths[run.start]} tokens{new}"
+
+        parts = {
+            f"{self.heads}/{self.kv_heads} heads x {self.dim}": True,
+            f"values the first {self.out_dim}": self.latent,
+            f"values of {self.out_dim}": "value_dim" in self.features,
+            " + ".join(map(requests, self.alike_requests())): True,
+            f"padded to {self.batch + self.padding}": self.padding,
+        }
+        return f"{self.name}: {', '.join(part for part, shown in parts.items() if shown)}"
 
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in [
+GROUPS = {
+    "dense": [
         Workload("llama-8b", 32, 8, 128, (4096,) * 16),
         Workload("long", 32, 8, 128, (32768,)),
         Workload("llama-70b", 64, 8, 128, (4096,) * 8),
@@ -62,98 +98,15 @@ WORKLOADS = {
         Workload("drafts", 32, 8, 128, (4096,) * 8, q_len=4),
         Workload("ragged", 32, 8, 128, (65536,) + (1024,) * 31),
         Workload("short", 32, 8, 128, (1024,)),
-    ]
+    ],
+    "serving": [
+        Workload("shard", 8, 1, 128, (4096,)),
+        Workload("mixed", 32, 8, 128, (2048,) * 32, q_len=(1,) * 31 + (16,)),
+        Workload("padded", 32, 8, 128, (1024,) * 8, padding=248),
+        Workload("prefill", 32, 8, 128, (2048,), q_len=2048),
+        Workload("append", 32, 8, 128, (16,) * 64, appends=True),
+        Workload("append-prefill", 32, 8, 128, (2048,), q_len=2048, appends=True),
+    ],
+    "latent": [Workload(f"mla-{heads}", heads, 1, 576, (4096,) * 8, value_dim=512, latent=True) for heads in (16, 128)],
 }
-
-
-def scale_of(storage: torch.dtype) -> float:
-    return EIGHT_BIT_SCALE if storage.itemsize == 1 else 1.0
-
-
-class Inputs:
-    """Roughly normal keys and values that every storage type holds exactly, so all contenders owe the same answer.
-
-    Caches are gathered from a small table of vectors. Contenders share the paged ones, to fit a GPU's memory.
-    """
-
-    def __init__(self, workload: Workload, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
-        torch.manual_seed(0)
-        self.workload, self.device, self.dtype = workload, device, dtype
-        self.q = (1.5 * torch.randn(workload.batch, workload.q_len, workload.heads, workload.dim)).to(device, dtype)
-        self.seq_lens = torch.tensor(workload.lengths, dtype=torch.int32, device=device)
-        codes = (24 * torch.randn(DISTINCT_VECTORS, workload.dim)).round().clamp(-120, 120).to(FP8).float()
-        self._vectors = {
-            storage: (codes * EIGHT_BIT_SCALE / scale_of(storage)).to(storage).to(device)
-            for storage in (torch.float32, dtype, FP8, torch.int8)
-        }
-        # Per request: [K or V, tokens, kv_heads].
-        self._choices = [torch.randint(DISTINCT_VECTORS, (2, n, workload.kv_heads)) for n in workload.lengths]
-        self._paged: dict[tuple, tuple[Tensor, Tensor, Tensor]] = {}
-        self._copy_number = 0
-
-    def numbered_copy(self, number: int) -> "Inputs":
-        """The same values, with caches in memory that no other number uses."""
-        twin = copy(self)
-        twin._copy_number = number
-        return twin
-
-    def dense(self, requests: slice, storage: torch.dtype, layout: str) -> tuple[Tensor, Tensor]:
-        """Requests of one length, a row each."""
-        return self._gather(torch.stack(self._choices[requests], dim=1), storage, layout)
-
-    def linear(self, storage: torch.dtype) -> tuple[Tensor, Tensor]:
-        """HND, with rows as long as the longest request."""
-        work = self.workload
-        shape = (work.batch, work.kv_heads, max(work.lengths), work.dim)
-        k, v = (torch.empty(shape, dtype=storage, device=self.device) for _ in "kv")
-        for row, length in enumerate(work.lengths):
-            k[row : row + 1, :, :length], v[row : row + 1, :, :length] = self.dense(slice(row, row + 1), storage, "HND")
-        return k, v
-
-    def paged(self, storage: torch.dtype, layout: str, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """K, V and the block table. The blocks are in shuffled order."""
-        key = (self._copy_number, storage, layout, block_size)
-        if key not in self._paged:
-            self._paged[key] = self._shuffled_blocks(storage, layout, block_size)
-        return self._paged[key]
-
-    def _shuffled_blocks(self, storage: torch.dtype, layout: str, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
-        padded = [pad(choices, (0, 0, 0, -choices.shape[1] % block_size)) for choices in self._choices]
-        counts = [choices.shape[1] // block_size for choices in padded]
-        blocks = torch.cat(padded, dim=1).unflatten(1, (-1, block_size))
-        places = torch.randperm(sum(counts))
-        table = torch.nn.utils.rnn.pad_sequence(list(places.split(counts)), batch_first=True)
-        return *self._gather(blocks[:, places.argsort()], storage, layout), table.to(self.device, torch.int32)
-
-    def folded_queries(self) -> Tensor:
-        """[batch, kv_heads, q_len x group, dim]: each KV head's queries as one sequence."""
-        return self.q.unflatten(2, (self.workload.kv_heads, -1)).transpose(1, 2).flatten(2, 3).contiguous()
-
-    def unfold(self, out: Tensor) -> Tensor:
-        return out.unflatten(2, (self.workload.q_len, -1)).transpose(1, 2).flatten(2, 3)
-
-    def folded_mask(self, length: int) -> Tensor:
-        """Which tokens each folded query sees."""
-        work = self.workload
-        last = torch.arange(length - work.q_len, length).repeat_interleave(work.heads // work.kv_heads)
-        return (torch.arange(length) <= last[:, None]).to(self.device)
-
-    @cached_property
-    def expected(self) -> Tensor:
-        rows, queries = [], self.folded_queries().float()
-        for row, length in enumerate(self.workload.lengths):
-            k, v = self.dense(slice(row, row + 1), torch.float32, "HND")
-            logits = queries[row] @ k.mT * self.workload.dim**-0.5
-            rows.append(logits.masked_fill(~self.folded_mask(length), -torch.inf).softmax(-1) @ v)
-        return self.unfold(torch.cat(rows))
-
-    def error_of(self, out: Tensor) -> float:
-        """The largest relative L2 error of any one token's head."""
-        difference = out.reshape(self.expected.shape).float() - self.expected
-        return (difference.norm(dim=-1) / self.expected.norm(dim=-1)).max().item()
-
-    def _gather(self, choices: Tensor, storage: torch.dtype, layout: str) -> tuple[Tensor, Tensor]:
-        choices = (choices.transpose(2, 3) if layout == "HND" else choices).to(self.device)
-        vectors = self._vectors[storage].view(torch.uint8)
-        k, v = (vectors.index_select(0, part.flatten()).view(storage).unflatten(0, part.shape) for part in choices)
-        return k, v
+WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}

@@ -1,0 +1,63 @@
+"""Each peer gets arguments that mean the workload. GPU libraries are stood in for by xqa's drop-in calls."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import xqa
+from xqa._bench import measure, peers
+from xqa._bench.inputs import Inputs
+from xqa._bench.workloads import Workload
+from xqa.compat import flash_attn, flashinfer
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
+DRAFTS = Workload("drafts", 8, 2, 64, (40, 40), q_len=3)
+MIXED = Workload("mixed", 8, 2, 64, (40, 40), q_len=(1, 5))
+LATENT = Workload("latent", 16, 1, 576, (70, 9), value_dim=512, latent=True)
+
+
+class PlannedDecode:
+    """Stands in for FlashInfer's wrapper, reading its index arrays as its documentation says."""
+
+    def __init__(self, workspace, kv_layout, use_tensor_cores):
+        self.layout = kv_layout
+
+    def plan(self, indptr, indices, last_page_len, heads, kv_heads, dim, page_size, **options):
+        self.table = torch.nn.utils.rnn.pad_sequence(indices.split(indptr.diff().tolist()), batch_first=True)
+        self.lengths = (indptr.diff() - 1) * page_size + last_page_len
+
+    def run(self, q, cache, **scales):
+        kv = xqa.KVBlockArray(*cache, self.table, layout=self.layout, **scales)
+        return xqa.decode_attention(q.unflatten(0, (len(self.table), -1)), kv, self.lengths)
+
+
+STAND_INS = {
+    "flashinfer.decode": SimpleNamespace(
+        xqa_batch_decode_with_kv_cache=flashinfer.xqa_batch_decode_with_kv_cache,
+        BatchDecodeWithPagedKVCacheWrapper=PlannedDecode,
+    ),
+    "flash_attn": flash_attn,
+}
+
+
+def errors_of(contenders, workload, dtype=BF16):
+    given, errors = Inputs(workload, CPU, dtype), {}
+    for contender in (each for each in contenders if each.enters(workload)):
+        with contender.setting():
+            prepared = contender.prepare(given)
+            prepared.call()  # a second call owes the same answer
+            errors[contender.name] = given.error_of(prepared.result(prepared.call()), contender.format)
+    return errors
+
+
+@pytest.mark.parametrize(("workload", "count"), [(RAGGED, 11), (DRAFTS, 12), (MIXED, 2)], ids=str)
+def test_gpu_peers(workload, count, monkeypatch):
+    monkeypatch.setattr(peers, "optional_module", STAND_INS.get)
+    monkeypatch.setattr(peers.flashinfer, "workspace", lambda device, user: torch.zeros(8, dtype=torch.uint8))
+    errors = errors_of(
+        [each for each in peers.peers_on(torch.device("cuda"), BF16) if "cuDNN" not in each.name], workload
+    )
+    assert len(errors) == count
+    assert max(errors.values()) < measure.TOLERANCE, errors
