@@ -51,6 +51,17 @@ def permuted(a, b, c):
     return sum((byte // 128 * 255 if spread else byte) << 8 * i for i, (byte, spread) in enumerate(picked))
 
 
+def picked(table):
+    """A prmt mode, from the manual's table: for each selector, the sources of bytes 3 to 0."""
+    return lambda a, b, c: permuted(a, b, int(table.split()[c & 3], 16))
+
+
+def nth_set(mask, base, offset):
+    bits = range(base, 32) if offset > 0 else range(base, -1, -1) if offset < 0 else [base]
+    found, n = [bit for bit in bits if mask >> bit & 1], max(abs(offset), 1)
+    return found[n - 1] if n <= len(found) else -1
+
+
 SETP = "setp.{} p, %1, %2; selp.u32 %0, 1, 0, p"
 
 # instruction: (the bits of the result and of each input, the meaning or None where it is unspecified)
@@ -61,6 +72,7 @@ INTEGER = {
     "abs.s32": ((32, 32), lambda a: abs(signed(a))),
     "mul.hi.s32": ((32, 32, 32), lambda a, b: signed(a) * signed(b) >> 32),
     "mul.hi.u64": ((64, 64, 64), lambda a, b: a * b >> 64),
+    "mad.hi.u32": ((32, 32, 32, 32), lambda a, b, c: (a * b >> 32) + c),
     "mul.wide.s16": ((32, 16, 16), lambda a, b: signed(a, 16) * signed(b, 16)),
     "mad.wide.u32": ((64, 32, 32, 64), lambda a, b, c: a * b + c),
     "mad.lo.s32": ((32, 32, 32, 32), lambda a, b, c: a * b + c),
@@ -83,13 +95,25 @@ INTEGER = {
     "shf.l.wrap.b32": ((32, 32, 32, 32), lambda a, b, n: (b << 32 | a) << n % 32 >> 32),
     "shf.r.clamp.b32": ((32, 32, 32, 32), lambda a, b, n: (b << 32 | a) >> min(n, 32)),
     "lop3.b32 %0, %1, %2, %3, (0xF0 & ~0xCC | 0xAA) ^ 0xF0": ((32, 32, 32, 32), lambda a, b, c: (a & ~b | c) ^ a),
+    "setp.gt.s32 q, %3, 9; lop3.or.b32 %0|p, %1, %2, %3, 0x80, q; @p not.b32 %0, %0": (
+        (32, 32, 32, 32),
+        lambda a, b, c: ~(a & b & c) if a & b & c or signed(c) > 9 else 0,
+    ),
     "prmt.b32": ((32, 32, 32, 32), permuted),
     "prmt.b32.f4e": ((32, 32, 32, 32), lambda a, b, c: (b << 32 | a) >> 8 * (c & 3)),
+    "prmt.b32.b4e": ((32, 32, 32, 32), picked("5670 6701 7012 0123")),
+    "prmt.b32.rc8": ((32, 32, 32, 32), picked("0000 1111 2222 3333")),
+    "prmt.b32.ecl": ((32, 32, 32, 32), picked("3210 3211 3222 3333")),
+    "prmt.b32.ecr": ((32, 32, 32, 32), picked("0000 1110 2210 3210")),
+    "prmt.b32.rc16": ((32, 32, 32, 32), picked("1010 3232 1010 3232")),
+    "fns.b32": ((32, 32, 32, 32), lambda mask, base, n: nth_set(mask, base, signed(n)) if base < 32 else None),
     "bfe.s32": ((32, 32, 32, 32), lambda a, at, n: field(a, at, n, 32, True)),
     "bfe.u64": ((64, 64, 32, 32), lambda a, at, n: field(a, at, n, 64, False)),
     "bfi.b32": ((32, 32, 32, 32, 32), lambda a, b, at, n: b ^ ((a ^ b >> at % 256) & (1 << n % 256) - 1) << at % 256),
     "bmsk.clamp.b32": ((32, 32, 32), lambda at, n: (1 << min(n, 32)) - 1 << min(at, 32)),
     "szext.wrap.s32": ((32, 32, 32), lambda a, n: signed(a, n % 32) if n % 32 else 0),
+    "bmsk.wrap.b32": ((32, 32, 32), lambda at, n: (1 << n % 32) - 1 << at % 32),
+    "szext.clamp.u32": ((32, 32, 32), lambda a, n: a % 2 ** min(n, 32)),
     "popc.b64": ((32, 64), lambda a: a.bit_count()),
     "clz.b32": ((32, 32), lambda a: 32 - a.bit_length()),
     "brev.b32": ((32, 32), lambda a: int(f"{a:032b}"[::-1], 2)),
@@ -173,7 +197,7 @@ EXACT |= {"fma": lambda a, b, c: a * b + c, "div": lambda a, b: a / b if b else 
     ("operation", "mode", "kind"),
     [
         *itertools.product(["add", "fma", "div"], WHOLE, ["f32"]),
-        *itertools.product(["sub", "mul", "fma"], ["rn"], ["f16x2", "bf16x2"]),
+        *itertools.product(["add", "sub", "mul", "fma"], ["rn"], ["f16x2", "bf16x2"]),
         ("add", "rn", "bf16"),
     ],
 )
@@ -189,6 +213,45 @@ def test_arithmetic_rounds_once(operation, mode, kind):
         for got, *row in zip(values_of(results >> shift, part), *operands, strict=True):
             exact = meaning(*map(Fraction, row))
             assert exact is None or got == rounded(exact, part, mode), row
+
+
+PAIRWISE = {
+    "neg.{0}": (1, lambda a: -a),
+    "abs.{0}": (1, np.abs),
+    "min.{0}": (2, np.fmin),
+    "max.NaN.{0}": (2, np.maximum),
+    "max.xorsign.abs.{0}": (2, lambda a, b: np.fmax(abs(a), abs(b)) * np.copysign(1, a) * np.copysign(1, b)),
+    "set.ltu.{0}.{0}": (2, lambda a, b: ~(a >= b)),
+    "set.ge.u32.{0}": (2, lambda a, b: np.where(a >= b, np.nan, 0)),
+    "setp.gt.{0} p|q, %1, %2; selp.b32 %0, 0xFFFF, 0, p; @q or.b32 %0, %0, 0xFFFF0000": (
+        2,
+        lambda a, b: np.where(a > b, np.nan, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["f16", "bf16"])
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_pairs_keep_subnormals_and_nans(name, kind):
+    """A half that is all ones reads as NaN."""
+    inputs, meaning = PAIRWISE[name]
+    edges = [0, 1, 2, 0x8001, 0x7C00, 0x7F80, 0xFFFF, 0x3C00]
+    halves = np.random.default_rng(0).choice(edges + float_codes(kind, 0, 8), (inputs, 2, COUNT))
+    columns = halves[:, 0] | halves[:, 1] << 16
+    results = np.array(execute(plain(name.format(f"{kind}x2"), inputs), 32, [32] * inputs, columns))
+    for half in range(2):
+        signs = np.where(halves[:, half] >> 15, -1, 1)
+        operands = np.copysign([values_of(codes, kind) for codes in halves[:, half]], signs)
+        np.testing.assert_array_equal(values_of(results >> 16 * half, kind), meaning(*operands))
+
+
+@pytest.mark.parametrize("kind", ["e4m3", "e5m2"])
+def test_narrowing_every_f16_to_eight_bits(kind):
+    codes, largest = np.arange(65536), torch.finfo(FORMATS[kind]).max
+    results = np.array(execute(plain(f"cvt.rn.satfinite.{kind}x2.f16x2", 1), 16, [32], [codes | codes[::-1] << 16]))
+    expected = torch.tensor(values_of(codes, "f16")).clamp(-largest, largest).to(FORMATS[kind]).double()
+    np.testing.assert_array_equal(values_of(results, kind), expected)
+    np.testing.assert_array_equal(values_of(results >> 8, kind), expected.flip(0))
 
 
 @pytest.mark.parametrize(("mode", "kind"), [*itertools.product(WHOLE, ["f16"]), ("rn", "bf16"), ("rz", "bf16")])
@@ -248,6 +311,7 @@ NAN, INF, TINY = math.nan, math.inf, 2.0**-140
         ("add.rm.f32", [(1, -1, -0.0), (0, 0, 0), (INF, 1, INF)]),
         ("copysign.f32", [(-1, 2, -2), (0, -3, 3)]),
         ("div.approx.f32", [(3, 2, 1.5), (2.0**127, 2.0**127, 0)]),
+        ("div.full.f32", [(3, 2, 1.5), (2.0**127, 2.0**127, 1), (TINY, 2, TINY / 2)]),
         ("ex2.approx.ftz.f32", [(-INF, 0), (3, 8), (-140, 0), (NAN, NAN), (200, INF)]),
         ("ex2.approx.f32", [(-140, TINY)]),
         ("lg2.approx.f32", [(0, -INF), (8, 3), (-1, NAN)]),

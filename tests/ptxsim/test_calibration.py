@@ -38,6 +38,7 @@ def matrix(rows, columns, kind="fp16", transposed=False):
         ("sm_90", "fp16", 64, 16, 32, False, False, 4, [WGMMA, "cp.async.c"]),
         ("sm_90", "bf16", 64, 64, 64, False, True, 4, [WGMMA, "cp.async.cg"]),
         ("sm_90", "fp16", 128, 128, 32, True, False, 8, ["m64n128k16", "cp.async.cg"]),
+        ("sm_90", "bf16", 128, 256, 32, False, False, 8, ["m64n256k16", "cp.async.cg"]),
     ],
 )
 def test_matrix_product(arch, kind, m, n, k, a_t, b_t, warps, expect):

@@ -155,6 +155,13 @@ CASES = {
         AWAIT(0, 0); out[t] = s[t ^ 64];""",
         T ^ 64,
     ),
+    "cp.async.mbarrier.arrive is no arrival without .noinc": Case(
+        "deadlock",
+        """SET_UP(128, 1); COPY(s + t, in + t); PTX("cp.async.mbarrier.arrive.shared.b64 [%0];", "r"(SHARED(bar)));
+        if (OK) ARRIVE(0);
+        AWAIT(0, 0); out[t] = s[t ^ 64];  // here""",
+        T ^ 64,
+    ),
     "mbarrier used before its initialisation is seen": Case(
         "shared-memory race|no mbarrier has been initialised",
         "if (t == 0) INIT(0, 128); if (OK) __syncthreads();\nARRIVE(0);  // here",
@@ -240,6 +247,27 @@ CASES = {
         "missing fence.proxy.async",
         """float d[4] = {}; s[t] = 0;  // here
         if (OK) PROXY_FENCE(); __syncthreads(); WGMMA_FENCE(); WGMMA(); WGMMA_WAIT(0); out[t] = d[0] + 1;""",
+        [1] * 128,
+    ),
+    "proxy fence before the cp.async has landed": Case(
+        "missing fence.proxy.async",
+        """float d[4] = {}; COPY(s + t, flag + t);  // here
+        COMMIT(); if (!OK) PROXY_FENCE(); WAIT(0); if (OK) PROXY_FENCE(); __syncthreads();
+        WGMMA_FENCE(); WGMMA(); WGMMA_WAIT(0); out[t] = d[0] + 1;""",
+        [1] * 128,
+    ),
+    "wgmma input unfenced after an mbarrier": Case(
+        "missing fence.proxy.async",
+        """float d[4] = {}; SET_UP(128, 1); COPY(s + t, flag + t);  // here
+        PTX("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", "r"(SHARED(bar))); AWAIT(0, 0); if (OK) PROXY_FENCE();
+        WGMMA_FENCE(); WGMMA(); WGMMA_WAIT(0); out[t] = d[0] + 1;""",
+        [1] * 128,
+    ),
+    "wgmma input overwritten after one warp's wait": Case(
+        "shared-memory race",
+        """WGMMA_INPUT(); WGMMA_FENCE(); WGMMA(); if (!OK) __syncthreads(); WGMMA_WAIT(0); if (OK) __syncthreads();
+        if (t == 32) s[0] = 1;  // here
+        out[t] = d[0] + 1;""",
         [1] * 128,
     ),
     "no wgmma wait": Case(
@@ -328,6 +356,20 @@ CASES = {
     ),
     "warps differ in a barrier's count": Case(
         "thread count", 'if (t < 64) PTX("bar.sync 1, %0;", "r"(OK || t < 32 ? 64 : 96));  // here'
+    ),
+    "lanes differ in a barrier's number": Case(
+        "lanes disagree", 'PTX("bar.sync %0, 64;", "r"(1 + (OK ? t / 64 : t % 2)));  // here'
+    ),
+    "bar.arrive for no threads": Case(
+        "above 0", 'PTX("bar.arrive %0, %1;", "r"(t / 32), "r"(zero + 32 * OK));  // here'
+    ),
+    "bar.red meets bar.sync": Case(
+        "another form",
+        r"""if (t < (OK ? 128 : 32)) asm volatile(  // here
+          "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
+          : "=r"(out[t]) : "r"(1 + t / 64), "r"(zero + 64), "r"(+(t % 4 == 0 && t < 80)));
+        else PTX("bar.sync %0, 64;", "r"(1 + t / 64));  // here""",
+        [16] * 64 + [4] * 64,
     ),
     "warps at different barriers": Case(
         "deadlock", 'PTX("bar.sync %0, 128;", "r"(OK ? 1 : 1 + t / 64));  // here\nout[t] = t;', T

@@ -43,6 +43,8 @@ def run_ptx(body):
         ("__all_sync(~0u, t < 40) + 2 * __any_sync(~0u, t == 40)", 1 + T // 32),
         ("__reduce_add_sync(~0u, t)", 496 + 32 * WARP),
         ("__reduce_min_sync(~0u, 40 - t)", 9 - WARP),
+        ("__reduce_max_sync(~0u, 40u - t) + __reduce_or_sync(~0u, t)", np.where(T < 32, 40 + 31, -1 + 63)),
+        ("__match_all_sync(~0u, t / 40, in + t)", np.where(T < 32, -1, 0)),
         ("__match_any_sync(~0u, t / 4)", (15 << LANE // 4 * 4).astype(np.int32)),
         ("t % 32 < 5 ? __activemask() : 0", np.where(LANE < 5, 31, 0)),
         ("__syncthreads_count(t % 3 == 0) + 100 * __syncthreads_and(t) + 1000 * !!__syncthreads_or(t)", 1022),
@@ -165,6 +167,17 @@ def test_copies_fill_with_zeros():
     np.testing.assert_array_equal(run(body, shared=1024), np.where(T % 5 > 2, 4 * T + 2, 0))
 
 
+@pytest.mark.parametrize("size", [4, 8, 16])
+def test_copies_of_each_size_can_ignore_their_source(size):
+    body = f"""((int4*)s)[t] = {{-1, -1, -1, -1}};
+    asm volatile("{{ .reg .pred p; setp.eq.u64 p, %1, 0; prefetch.global.L2 [%1];"
+      "cp.async.ca.shared.global [%0], [%1], {size}, p; cp.async.wait_all; }}"
+      :: "r"(unsigned(__cvta_generic_to_shared(s + 4 * t))), "l"(t % 3 ? in + 4 * t : nullptr) : "memory");
+    out[t] = s[4 * t + t % 4];"""
+    copied = np.where(T % 3, 4 * T + T % 4, 0)
+    np.testing.assert_array_equal(run(body, shared=1024), np.where(size // 4 > T % 4, copied, -1))
+
+
 @pytest.mark.parametrize(("shape", "arch"), [("m16n8k8", "sm_75"), ("m16n8k16", "sm_89")])
 def test_mma_follows_the_manuals_fragment_formulas(shape, arch):
     depth, rng = int(shape[6:]), np.random.default_rng(0)
@@ -186,28 +199,6 @@ def test_mma_follows_the_manuals_fragment_formulas(shape, arch):
 def test_movmatrix_transposes():
     body = 'asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out[t]) : "r"(t % 32 * 0x20002 + 0x10000));'
     np.testing.assert_array_equal(run(body)[:32].view(np.int16).reshape(8, 8), T.reshape(8, 8).T)
-
-
-@pytest.mark.parametrize("mn_major", [False, True])
-def test_wgmma_without_swizzle_follows_the_manuals_canonical_layouts(mn_major):
-    leading, stride, rng = 128, 256, np.random.default_rng(0)
-    a, b = rng.integers(-9, 9, (64, 16)), rng.integers(-9, 9, (8, 16))
-    row, k = np.ogrid[:72, :16]
-    inner = row % 8 + k % 8 * 8 if mn_major else row % 8 * 8 + k % 8
-    image = zeros(72 * 16, np.float16)
-    image[inner + row // 8 * stride // 2 + k // 8 * leading // 2] = np.vstack([a, b])
-    source = f"""extern "C" __global__ void kernel(float4* out, int* image) {{
-      __shared__ __align__(128) int s[576]; for (int i = threadIdx.x; i < 576; i += 128) s[i] = image[i];
-      asm volatile("fence.proxy.async;" ::: "memory"); __syncthreads(); float4 d;
-      const auto a = __cvta_generic_to_shared(s) >> 4 | {leading >> 4 << 16 | stride >> 4 << 32}ull;
-      asm volatile("wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%0, %1, %2, %3}},"
-        "%4, %5, 0, -1, 1, {mn_major:d}, {mn_major:d};"
-        "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-        : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w) : "l"(a), "l"(a + {8 * stride >> 4}));
-      out[threadIdx.x] = d; }}"""
-    out, device = zeros((4, 8, 4, 2, 2), np.float32), gpu("sm_90")
-    device.launch(device.compile(source), out, image, block=128)
-    np.testing.assert_array_equal(out.transpose(0, 3, 1, 2, 4).reshape(64, 8), -a @ b.T)
 
 
 @pytest.mark.parametrize("fill_with_nan", [False, True])

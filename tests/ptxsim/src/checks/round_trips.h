@@ -15,11 +15,11 @@ class RoundTrips {
   // Around each instruction. `begin` is repeated if the instruction stalls.
   void begin(const Kernel& kernel, const Instruction& instruction);
   void end(const Kernel& kernel, const Instruction& instruction, bool whole_warp);
-  void branch(bool loops_back) { floor_ = std::max(start_, loops_back ? consumed_ : 0); }
 
   // What the current instruction does.
   void touchGlobal(bool writes);
   void touchSharedOrLocal(bool writes);
+  // For a branch, barrier or wait: later instructions follow `depth` and everything consumed.
   void waitFor(u32 depth) { floor_ = consumed_ = std::max(consumed_, depth); }
 
   u32 start() const { return start_; }        // What the current instruction waits for.

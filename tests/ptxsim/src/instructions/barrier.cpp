@@ -8,7 +8,7 @@ namespace {
 
 constexpr u32 kMbarrierBytes = 8;
 
-NamedBarrier& arriveAtBarrier(Warp& warp, u32 number, u32 threads) {
+NamedBarrier& arriveAtBarrier(Warp& warp, u32 number, u32 threads, bool reduces) {
   Block& block = *warp.block;
   const u32 all_threads = block.warps.size() * kWarpSize;
   if (number >= block.barriers.size() || threads % kWarpSize != 0 || threads > all_threads) {
@@ -19,8 +19,12 @@ NamedBarrier& arriveAtBarrier(Warp& warp, u32 number, u32 threads) {
   if (barrier.arrived != 0 && barrier.threads != threads) {
     fail(Result::kLaunchFailed, "partial collective: warps disagree on the thread count of barrier %u", number);
   }
+  if (barrier.arrived != 0 && barrier.reduces != reduces) {
+    fail(Result::kLaunchFailed, "partial collective: bar.red meets another form at barrier %u", number);
+  }
   if (has(barrier.arrived, warp.index)) fail(Result::kLaunchFailed, "the warp arrives twice at barrier %u", number);
   barrier.threads = threads;
+  barrier.reduces = reduces;
   barrier.arrived |= only(warp.index);
   barrier.depth = std::max(barrier.depth, warp.trips.consumed());
   warp.order.release(warp.alive, barrier.clock);
@@ -41,8 +45,13 @@ void namedBarrier(Decoder& d) {
 
   d.emit([=](Warp& warp, Lanes lanes) {
      if (lanes != warp.alive) return Step{Step::kStall, lanes};
-     NamedBarrier& barrier =
-         arriveAtBarrier(warp, warp.get(number, firstLane(lanes)), warp.get(threads, firstLane(lanes)));
+     const int first = firstLane(lanes);
+     if ((lanes & lanesLike(warp, number, first) & lanesLike(warp, threads, first)) != lanes) {
+       fail(Result::kLaunchFailed, "partial collective: lanes disagree on a barrier's number or thread count");
+     }
+     const u32 count = warp.get(threads, first);
+     if (form == kArrive && count == 0) fail(Result::kIllegalInstruction, "bar.arrive needs a thread count above 0");
+     NamedBarrier& barrier = arriveAtBarrier(warp, warp.get(number, first), count, form == kReduce);
      barrier.votes += __builtin_popcount(warp.test(ballot) & lanes);
      barrier.voters += __builtin_popcount(lanes);
      if (form != kArrive) {

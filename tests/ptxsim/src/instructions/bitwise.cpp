@@ -34,12 +34,26 @@ void invert(Decoder& d) {
   d.emit([=](Warp& warp, Lanes lanes) { warp.setPredicate(to, ~warp.test(a), lanes); });
 }
 
+[[gnu::always_inline]] inline u32 lookUp(u32 a, u32 b, u32 c, u32 table) {
+  const auto pick = [](u32 which, u32 zero, u32 one) { return (which & one) | (~which & zero); };
+  const auto byC = [&](int row) { return pick(c, -(table >> row & 1), -(table >> (row + 1) & 1)); };
+  return pick(a, pick(b, byC(0), byC(2)), pick(b, byC(4), byC(6)));
+}
+
 void lookUpTable(Decoder& d) {
   d.need("b32");
-  lanewise(d, [](u32 a, u32 b, u32 c, u32 table) -> u32 {
-    const auto pick = [](u32 which, u32 zero, u32 one) { return (which & one) | (~which & zero); };
-    const auto byC = [&](int row) { return pick(c, -(table >> row & 1), -(table >> (row + 1) & 1)); };
-    return pick(a, pick(b, byC(0), byC(2)), pick(b, byC(4), byC(6)));
+  const int combiner = d.takeOneOf({"and", "or"});
+  if (combiner < 0) return lanewise(d, [](u32 a, u32 b, u32 c, u32 table) -> u32 { return lookUp(a, b, c, table); });
+  const std::pair<Reg, Reg> targets = d.targetAndPredicate(kB32);
+  const Reg to = targets.first, combined = targets.second;
+  const Reg a = d.source(kB32), b = d.source(kB32), c = d.source(kB32);
+  const auto table = static_cast<u32>(d.immediate());
+  d.emit([=, other = d.predicate()](Warp& warp, Lanes lanes) {
+    for (const int lane : EachLane{lanes}) {
+      warp.set(to, lane, lookUp(warp.get(a, lane), warp.get(b, lane), warp.get(c, lane), table));
+    }
+    const Lanes nonzero = ~lanesHolding(warp.row<u32>(to), 0U);
+    warp.setPredicate(combined, combiner == 0 ? nonzero & warp.test(other) : nonzero | warp.test(other), lanes);
   });
 }
 
@@ -93,6 +107,18 @@ u64 extractField(u64 a, u32 position, u32 length, Type type) {
   return (a >> position % 64 & lowBits(inside)) | (negative ? ~lowBits(inside) : 0);
 }
 
+// The manual leaves a base above 31 undefined.
+u32 findNthSet(u32 mask, u32 base, s32 offset) {
+  if (base > 31) return kPoison;
+  if (offset == 0) return has(mask, static_cast<int>(base)) ? base : -1;
+  const int step = offset > 0 ? 1 : -1;
+  for (int bit = static_cast<int>(base); bit >= 0 && bit < 32; bit += step) {
+    offset -= has(mask, bit) ? step : 0;
+    if (offset == 0) return bit;
+  }
+  return -1;
+}
+
 int leadingZeros(u64 value, int bits) { return value == 0 ? bits : __builtin_clzll(value) - (64 - bits); }
 
 template <class T>
@@ -143,6 +169,9 @@ bool decodeBitwise(Decoder& d) {
     funnelShift(d);
   } else if (opcode == "prmt") {
     permute(d);
+  } else if (opcode == "fns") {
+    d.need("b32");
+    lanewise(d, [](u32 mask, u32 base, s32 offset) -> u32 { return findNthSet(mask, base, offset); });
   } else if (opcode == "bmsk") {
     d.need("b32");
     lanewise(d,

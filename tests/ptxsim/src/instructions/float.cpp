@@ -95,6 +95,13 @@ T extreme(T a, T b, bool greatest, bool spread_nan) {
 void extremum(Decoder& d, Type type) {
   const bool greatest = d.opcode() == "max", spread_nan = d.take("NaN");
   const FloatMode mode = FloatMode::take(d);
+  if (d.take("xorsign")) {
+    d.need("abs");
+    return throughDoubles(d, type, mode, 2, [=](double a, double b, double) {
+      const double magnitude = extreme(std::fabs(a), std::fabs(b), greatest, spread_nan);
+      return std::signbit(a) != std::signbit(b) ? -magnitude : magnitude;
+    });
+  }
   const int inputs = d.operandsLeft() == 4 ? 3 : 2;
   if (inputs == 2 && type.bits == 32 && type.parts == 1 && !mode.flush && greatest && !spread_nan) {
     return lanewise(d, [](float a, float b) -> float { return extreme(a, b, true, false); });

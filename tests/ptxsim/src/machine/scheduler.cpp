@@ -183,7 +183,7 @@ class Scheduler {
       }
       warp.executed += instruction.cost;
       if (has_wgmma && active != 0) warp.wgmma.check(kernel_, instruction, warp.pc);
-      if (kCounts) count(warp, instruction, active, step);
+      if (kCounts) count(warp, instruction, active);
       if (step.lanes == 0) {
         ++path.pc;
       } else if (step.kind == Step::kBranch && step.lanes == path.lanes) {
@@ -203,15 +203,12 @@ class Scheduler {
     return budget;
   }
 
-  void count(Warp& warp, const Instruction& instruction, Lanes active, Step step) {
+  void count(Warp& warp, const Instruction& instruction, Lanes active) {
     if (instruction.cost != 0) {
       ++grid_.counts.opcodes[instruction.mnemonic];
       warp.recent_mnemonics[warp.executed % kLongestSpin] = instruction.mnemonic;
     }
-    if (instruction.target >= 0 || !instruction.falls_through) {
-      const bool taken = step.kind == Step::kBranch && step.lanes != 0;
-      warp.trips.branch(taken && kernel_.code[instruction.target].rank <= instruction.rank);
-    }
+    if (instruction.target >= 0 || !instruction.falls_through) warp.trips.waitFor(0);
     if (active == 0) return;
     warp.trips.end(kernel_, instruction, active == warp.alive);
     grid_.traffic.settle(grid_.counts, block_.index);

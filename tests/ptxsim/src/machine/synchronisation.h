@@ -12,7 +12,8 @@ struct NamedBarrier {
   u32 threads = 0;               // 0 stands for every warp that has not exited.
   u32 arrived = 0, waiting = 0;  // A bit for each warp.
   u32 votes = 0, voters = 0;     // For bar.red.
-  u32 depth = 0;                 // In round trips, of the deepest arrival.
+  bool reduces = false;
+  u32 depth = 0;  // In round trips, of the deepest arrival.
   Clock clock;
 
   // Lets the waiting warps go if all have arrived.
