@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xqa import _dlpack, _ops
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, require_array
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, is_array, require_array
 from xqa._call import Call, require_known_impl
 from xqa._execute import (
     can_skip_dispatcher,
@@ -32,6 +32,8 @@ def call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, option
             raise TypeError(f"decode_attention() got an unexpected keyword argument {name!r}")
     call = fields_of(kv, options.pop("rope", None))
     call["q"], call["seq_lens"] = q, seq_lens
+    if "out_scale" in options and is_array(options["out_scale"]):
+        call["out_scales"] = options.pop("out_scale")
     call.update(options)
     return call
 
@@ -57,17 +59,24 @@ def decode_attention(
     k: Array | None = None,
     v: Array | None = None,
     rope: Rope | None = None,
+    rope_positions: Array | None = None,
+    qv: Array | None = None,
     cu_seqlens_q: Array | None = None,
     max_q_len: int | None = None,
+    causal: bool = True,
     draft_mask: Array | None = None,
     seq_starts: Array | None = None,
     scale: float | None = None,
     window: int | None = None,
     sink_tokens: int = 0,
+    chunk: int | None = None,
+    token_indices: Array | None = None,
+    shared_prefix: int = 0,
     softcap: float | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,
     out: Array | None = None,
+    out_scale: float | Array = 1.0,
     return_lse: bool = False,
     batch_invariant: bool = False,
     check: bool = False,
@@ -82,17 +91,24 @@ def decode_attention(
         seq_lens: `[batch]`, tokens per request, including this call's.
         k, v: New keys and values, in the form of `q`, to append first.
         rope: Rotates `q` and `k` first. The caller's tensors stay unchanged.
+        rope_positions: `q.shape[:-2]`, each new token's row of the RoPE tables, in place of its position.
+        qv: In the form of `q`, with the values' dim. Logits become `q.k + qv.v`.
         cu_seqlens_q: `[batch + 1]`, where each request's tokens begin in a packed `q`.
         max_q_len: A bound on any one request's tokens in a packed `q`.
+        causal: If False, every query sees every token, and queries may outnumber tokens.
         draft_mask: Bool `[batch, q_len, q_len]`, which of this call's tokens each one sees. Default causal.
         seq_starts: `[batch]`; tokens before this one are left padding.
-        scale: Of the logits. Default `1 / sqrt(dim)`.
+        scale: Of the logits. Default `1 / sqrt(dim)`, where `dim` includes that of `qv`.
         window: How many positions a query sees, itself included.
         sink_tokens: How many tokens at the start stay visible behind the window.
+        chunk: A query sees only its own run of so many positions, counted from `seq_starts`.
+        token_indices: `[*q.shape[:-2], n]` or `[*q.shape[:-2], kv_heads, n]`, the only tokens that a query reads.
+        shared_prefix: Every request's first so many tokens are those of request 0.
         softcap: Logits become `softcap * tanh(logit / softcap)`.
         sinks: `[heads]`, a learned logit that joins the softmax denominator.
-        alibi_slopes: `[heads]`, taken from the logits per position of distance.
-        out: Where to write the result.
+        alibi_slopes: `[heads]` or `[batch, heads]`, taken from the logits per position of distance.
+        out: Where to write the result. It may be float8_e4m3fn.
+        out_scale: `out` holds the result over this: a float, or a float32 tensor of one value.
         return_lse: Also return the float32 natural log of the softmax denominator.
         batch_invariant: Make a request's bits independent of the rest of the batch.
         check: On a GPU, synchronise and raise for out-of-range lengths and block ids, which otherwise give NaN.
@@ -117,9 +133,10 @@ def append_kv(
     cu_seqlens_q: Array | None = None,
     slots: Array | None = None,
     rope: Rope | None = None,
+    rope_positions: Array | None = None,
     impl: Impl = "auto",
 ) -> None:
-    """Writes new keys and values to the cache, divided by its scales, and saturated if it is 8-bit.
+    """Writes new keys and values to the cache, divided by its scales and saturated, and chooses any token scales.
 
     Args:
         kv: The cache.
@@ -129,10 +146,11 @@ def append_kv(
         cu_seqlens_q: `[batch + 1]`, where each request's tokens begin in a packed `k`.
         slots: `block * block_size + offset` for each new token, or -1 to skip it.
         rope: Rotates the keys as they are stored.
+        rope_positions: Each new token's row of the RoPE tables, in place of its position. `slots` needs it.
         impl: The implementation. "auto" takes the first that can serve.
     """
     tokens = {"k": k, "v": v, "seq_lens": seq_lens, "cu_seqlens_q": cu_seqlens_q, "slots": slots, "impl": impl}
-    _append({**fields_of(kv, rope), **tokens})
+    _append({**fields_of(kv, rope), **tokens, "rope_positions": rope_positions})
 
 
 def _append(call: Call) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from xqa._call import Call
-from xqa._compile import pool_view
+from xqa._compile import pool_views
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]
@@ -28,19 +28,30 @@ def _summary(array: Array) -> str:
 class KVCache:
     """What the two caches have in common."""
 
-    def __init__(self, k: Array, v: Array, layout: Layout, k_scale: float | Array, v_scale: float | Array) -> None:
+    _k_token_scales: Array | None = None
+    _v_token_scales: Array | None = None
+
+    def __init__(
+        self,
+        k: Array,
+        v: Array,
+        layout: Layout,
+        scales: tuple[float | Array, float | Array],
+        token_scales: tuple[Array | None, Array | None],
+    ) -> None:
         if layout not in ("HND", "NHD"):
             raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
         self._k = require_array("k", k)
         self._v = require_array("v", v)
         self.layout = layout
-        self.k_scale = k_scale
-        self.v_scale = v_scale
+        self.k_scale, self.v_scale = scales
+        self._k_token_scales, self._v_token_scales = token_scales
         self._find_pools()
 
     def _find_pools(self) -> None:
-        self._v_in_pool = pool_view(self._v)
-        self._k_in_pool = pool_view(self._k, even_if_whole=self._v_in_pool is not None)  # V may be a slice of K
+        self._has_token_scales = self._k_token_scales is not None or self._v_token_scales is not None
+        self._k_in_pool, self._v_in_pool = pool_views(self._k, self._v)
+        self._k_scales_in_pool, self._v_scales_in_pool = pool_views(self._k_token_scales, self._v_token_scales)
 
     def __getstate__(self) -> dict[str, Any]:
         """pickle would make the pools separate copies, which a compiled call would then write in place of K and V."""
@@ -58,6 +69,16 @@ class KVCache:
     def v(self) -> Array:
         return self._v_in_pool.view() if torch.compiler.is_compiling() and self._v_in_pool else self._v
 
+    @property
+    def k_token_scales(self) -> Array | None:
+        pooled = self._k_scales_in_pool
+        return pooled.view() if torch.compiler.is_compiling() and pooled else self._k_token_scales
+
+    @property
+    def v_token_scales(self) -> Array | None:
+        pooled = self._v_scales_in_pool
+        return pooled.view() if torch.compiler.is_compiling() and pooled else self._v_token_scales
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"
 
@@ -66,6 +87,8 @@ class KVCache:
         fields = {"k_cache": k, "v_cache": v, "layout": self.layout}
         fields["k_scale" if type(self.k_scale) is float or not is_array(self.k_scale) else "k_scales"] = self.k_scale
         fields["v_scale" if type(self.v_scale) is float or not is_array(self.v_scale) else "v_scales"] = self.v_scale
+        if self._has_token_scales:
+            fields["k_token_scales"], fields["v_token_scales"] = self.k_token_scales, self.v_token_scales
         self._add_addressing(fields)
         return fields
 
@@ -78,8 +101,10 @@ class KVLinearBuffer(KVCache):
 
     Args:
         k, v: `[rows, kv_heads, slots, dim]` for layout "HND", `[rows, slots, kv_heads, dim]` for "NHD".
-        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor of one value or one per KV
-            head.
+        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor: one value, `[kv_heads]` or
+            `[kv_heads, dim]`.
+        k_token_scales, v_token_scales: Shaped like `k` and `v`, with a further scale for each group of channels.
+            Appending writes them.
         cyclic_from: Token `t` at or past this slot `s` lives in slot `s + (t - s) % (slots - s)`.
         cache_indirection: `[batch, slots]`, the row that holds each slot, for beam search.
     """
@@ -92,10 +117,12 @@ class KVLinearBuffer(KVCache):
         layout: Layout,
         k_scale: float | Array = 1.0,
         v_scale: float | Array = 1.0,
+        k_token_scales: Array | None = None,
+        v_token_scales: Array | None = None,
         cyclic_from: int | None = None,
         cache_indirection: Array | None = None,
     ) -> None:
-        super().__init__(k, v, layout, k_scale, v_scale)
+        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales))
         self.cyclic_from = cyclic_from
         self.cache_indirection = cache_indirection
 
@@ -109,8 +136,10 @@ class KVBlockArray(KVCache):
     Args:
         k, v: `[blocks, kv_heads, block_size, dim]` for layout "HND", `[blocks, block_size, kv_heads, dim]` for "NHD".
         block_table: `[batch, blocks_per_request]`, each request's blocks in order.
-        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor of one value or one per KV
-            head.
+        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor: one value, `[kv_heads]` or
+            `[kv_heads, dim]`.
+        k_token_scales, v_token_scales: Shaped like `k` and `v`, with a further scale for each group of channels.
+            Appending writes them.
     """
 
     def __init__(
@@ -122,8 +151,10 @@ class KVBlockArray(KVCache):
         layout: Layout,
         k_scale: float | Array = 1.0,
         v_scale: float | Array = 1.0,
+        k_token_scales: Array | None = None,
+        v_token_scales: Array | None = None,
     ) -> None:
-        super().__init__(k, v, layout, k_scale, v_scale)
+        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales))
         self.block_table = require_array("block_table", block_table)
 
     def _add_addressing(self, fields: Call) -> None:

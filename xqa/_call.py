@@ -15,7 +15,11 @@ Call = dict[str, Any]
 # Each field's type in a torch schema, and its default. csrc/python/fields.h lists them.
 FIELDS = _C.CallReader.fields() | {"impl": ("str", "auto")}
 DEFAULTS = {name: default for name, (_, default) in FIELDS.items()}
-CACHE_FIELDS = ("k_cache", "v_cache")  # what appending writes
+CACHE_FIELDS = ("k_cache", "v_cache", "k_token_scales", "v_token_scales")  # what appending writes
+
+# None in a torch that lacks them.
+FP4 = getattr(torch, "float4_e2m1fn_x2", None)
+E8M0 = getattr(torch, "float8_e8m0fnu", None)
 
 
 def require_known_impl(impl: Any) -> None:
@@ -23,12 +27,15 @@ def require_known_impl(impl: Any) -> None:
         raise ValueError(f"impl must be one of {', '.join(map(repr, IMPLS))}, not {impl!r}")
 
 
+def channels_of(stored: Tensor) -> int:
+    return stored.shape[-1] * 2 if stored.dtype == FP4 else stored.shape[-1]
+
+
 def empty_out(q: Tensor, v_cache: Tensor) -> Tensor:
-    shape, value_shape = q.shape, v_cache.shape
     # Odd ranks get a tensor too, so that it is the core that names the fault.
-    if not shape or not value_shape or shape[-1] == value_shape[-1]:
+    if not q.dim() or not v_cache.dim() or q.shape[-1] == channels_of(v_cache):
         return torch.empty_like(q, memory_format=torch.contiguous_format)
-    return q.new_empty((*shape[:-1], value_shape[-1]))
+    return q.new_empty((*q.shape[:-1], channels_of(v_cache)))
 
 
 def empty_lse(q: Tensor) -> Tensor:

@@ -27,7 +27,12 @@ class PoolView(NamedTuple):
         return self.pool.as_strided(self.shape, self.strides, self.offset)
 
 
-def pool_view(array: Any, *, even_if_whole: bool = False) -> PoolView | None:
+def pool_views(k: Any, v: Any) -> tuple[PoolView | None, PoolView | None]:
+    v_in_pool = _pool_view(v)
+    return _pool_view(k, even_if_whole=v_in_pool is not None), v_in_pool  # V may be a slice of K
+
+
+def _pool_view(array: Any, *, even_if_whole: bool = False) -> PoolView | None:
     """None for anything but an ordinary tensor that is part of a larger buffer."""
     if torch.compiler.is_compiling() or type(array) is not Tensor or not has_storage(array):
         return None

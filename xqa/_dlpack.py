@@ -11,7 +11,7 @@ from xqa._caches import Array, is_array
 from xqa._call import CACHE_FIELDS, Call
 
 _PER_THREAD_STREAM = 2  # cudaStreamPerThread
-_PUBLIC_NAMES = {"k_cache": "kv.k", "v_cache": "kv.v", "k_scales": "k_scale", "v_scales": "v_scale"}
+_PUBLIC_NAMES = {"k_cache": "kv.k", "v_cache": "kv.v", **{f"{x}_scales": f"{x}_scale" for x in ("k", "v", "out")}}
 
 
 def is_foreign(value: Any) -> bool:

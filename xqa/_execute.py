@@ -11,6 +11,8 @@ from xqa import _C, _torch_impl, _torch_private
 from xqa._call import CACHE_FIELDS, Call, empty_lse, empty_out, require_known_impl
 
 CPU_KEY = -1
+_INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
+_LARGE = 1 << 20  # elements of q, beside whose attention a second check costs nothing
 
 
 def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
@@ -79,8 +81,16 @@ def execute(call: Call) -> None:
         _run_torch(call, native)
 
 
+def check_if_large(call: Call) -> None:
+    """Comes before allocating results, which a broadcast view past the limits would make enormous."""
+    q, values = call["q"], call["v_cache"].shape
+    if not 0 < q.numel() < _LARGE or (values and values[-1] > _C.MAX_VALUE_DIM):
+        reader.read(call).check_arguments()
+
+
 def execute_into_new(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Adds to the call the outputs that it lacks, and returns them filled."""
+    check_if_large(call)
     if call.get("out") is None:
         call["out"] = empty_out(call["q"], call["v_cache"])
     if return_lse:
@@ -129,8 +139,8 @@ def _run_torch(call: Call, native: _C.NativeCall) -> None:
     if call["k_cache"].is_cpu:
         reader.check_indices(call)
     elif call.get("check"):
-        names = ("block_table", "cache_indirection", "seq_lens", "seq_starts", "cu_seqlens_q", "draft_mask", "slots")
-        reader.check_indices(call | {name: call[name].cpu() for name in names if call.get(name) is not None})
+        indices = {name: x.cpu() for name, x in call.items() if isinstance(x, Tensor) and x.dtype in _INDEX_DTYPES}
+        reader.check_indices(call | indices)
     _torch_impl.run(call)
 
 

@@ -10,6 +10,7 @@ from xqa._api import OPTIONS, Impl, decode_attention
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope
 from xqa._call import FIELDS, require_known_impl
 from xqa._dlpack import to_torch
+from xqa._execute import reader
 
 _TENSORS = ("sinks", "alibi_slopes", "rope")
 
@@ -54,6 +55,7 @@ class DecodeAttention(torch.nn.Module):
                 raise TypeError(f"a DecodeAttention cannot fix {name}")
             setattr(self, name, value)
         require_known_impl(impl)
+        reader.check_types(scalars)
         self._scalars = tuple(scalars)
         self.rope_interleaved = rope is not None and rope.interleaved
         self._hold("sinks", sinks, persistent=True)

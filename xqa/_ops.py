@@ -14,6 +14,7 @@ from xqa._torch_private import is_in_forward_mode, run_below_autograd
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
 _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? seq_lens, str layout"
 _OUTPUTS = "Tensor(c!) out, Tensor(d!)? lse"
+_WRITTEN_SCALES = {"k_token_scales": "Tensor(e!)?", "v_token_scales": "Tensor(f!)?"}
 
 # These options have their places. A field that is not named here comes after them, in the ops that attend.
 _CACHE = "block_table cache_indirection cyclic_from k_scale v_scale k_scales v_scales cu_seqlens_q"
@@ -41,7 +42,8 @@ class _Op:
     """Defines one op, whose arguments are named after the fields of a Call. A functional one returns (out, lse)."""
 
     def __init__(self, name: str, leading: str, options: str, *, functional: bool = False) -> None:
-        declared = [*leading.split(", "), *(f"{FIELDS[x][0]} {x}={FIELDS[x][1]!r}" for x in options.split())]
+        types = {name: kind for name, (kind, _) in FIELDS.items()} | (_WRITTEN_SCALES if _WRITE in leading else {})
+        declared = [*leading.split(", "), *(f"{types[x]} {x}={DEFAULTS[x]!r}" for x in options.split())]
         arguments = ", ".join(declared)
         self.functional = functional
         self.fields = tuple(argument.split()[1].partition("=")[0] for argument in declared)
@@ -130,7 +132,7 @@ _decode = _Op("decode_attention", _READ, _ATTEND, functional=True)
 _decode_out = _Op("decode_attention_out", f"{_READ}, {_OUTPUTS}", _ATTEND)
 _append_decode = _Op("append_and_decode", f"Tensor q, {_WRITE}", _APPEND_ATTEND, functional=True)
 _append_decode_out = _Op("append_and_decode_out", f"Tensor q, {_WRITE}, {_OUTPUTS}", _APPEND_ATTEND)
-append = _Op("append_kv", _WRITE, f"{_CACHE} slots {_ROPE} impl")
+append = _Op("append_kv", _WRITE, f"{_CACHE} slots {_ROPE} impl k_token_scales v_token_scales rope_positions")
 
 
 def attend(call: Call, return_lse: bool) -> tuple[Tensor, Any]:

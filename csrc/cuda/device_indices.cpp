@@ -32,6 +32,8 @@ void checkDeviceIndices(const Call& call, Stream stream) {
   moveToHost(call.params.cuSeqlensQ, problem.cuSeqlensQ.data);
   moveToHost(call.params.slots, problem.slots.data);
   moveToHost(call.params.draftMask, problem.draftMask.data);
+  moveToHost(call.params.tokenIndices, problem.tokenLists.data);
+  moveToHost(call.params.ropePositions, problem.ropePositions.data);
   moveToHost(call.table, problem.cache.table.data);
   checkIndices(problem);
 }

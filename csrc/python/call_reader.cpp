@@ -27,16 +27,20 @@ struct TypeEntry {
   DataType dtype;
   dlpack::TypeCode code;
   int bits;
+  int lanes = 1;
 };
 
-constexpr std::array<TypeEntry, 8> kTypes{{{DataType::kBFloat16, dlpack::kBFloat, 16},
-                                           {DataType::kInt32, dlpack::kInt, 32},
-                                           {DataType::kFloat16, dlpack::kFloat, 16},
-                                           {DataType::kFloat32, dlpack::kFloat, 32},
-                                           {DataType::kInt64, dlpack::kInt, 64},
-                                           {DataType::kFloat8E4M3, dlpack::kFloat8E4M3FN, 8},
-                                           {DataType::kInt8, dlpack::kInt, 8},
-                                           {DataType::kBool, dlpack::kBool, 8}}};
+constexpr std::array<TypeEntry, 11> kTypes{{{DataType::kBFloat16, dlpack::kBFloat, 16},
+                                            {DataType::kInt32, dlpack::kInt, 32},
+                                            {DataType::kFloat16, dlpack::kFloat, 16},
+                                            {DataType::kFloat32, dlpack::kFloat, 32},
+                                            {DataType::kInt64, dlpack::kInt, 64},
+                                            {DataType::kFloat8E4M3, dlpack::kFloat8E4M3FN, 8},
+                                            {DataType::kInt8, dlpack::kInt, 8},
+                                            {DataType::kBool, dlpack::kBool, 8},
+                                            {DataType::kFloat4E2M1x2, dlpack::kFloat4E2M1FN, 4, 2},
+                                            {DataType::kFloat8E8M0, dlpack::kFloat8E8M0FNU, 8},
+                                            {DataType::kFloat8E5M2, dlpack::kFloat8E5M2, 8}}};
 
 struct PlacedView {
   TensorView view;
@@ -53,9 +57,9 @@ std::optional<PlacedView> borrow(const dlpack::ExchangeApi& api, const py::handl
     return std::nullopt;
   }
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(), [&](const TypeEntry& entry) {
-    return entry.code == tensor.typeCode && entry.bits == tensor.typeBits;
+    return entry.code == tensor.typeCode && entry.bits == tensor.typeBits && entry.lanes == tensor.typeLanes;
   });
-  if (type == kTypes.end() || tensor.typeLanes != 1 || tensor.rank > TensorView::kMaxRank) return std::nullopt;
+  if (type == kTypes.end() || tensor.rank > TensorView::kMaxRank) return std::nullopt;
   if (tensor.deviceType != dlpack::kCPU && tensor.deviceType != dlpack::kCUDA) return std::nullopt;
   if (tensor.rank > 0 && tensor.strides == nullptr) return std::nullopt;
 
@@ -72,8 +76,10 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
                                   [&](const TypeEntry& entry) { return dtype == detail::nameOf(entry.dtype); });
   if (type == kTypes.end()) {
     refuse<ArgumentTypeError>(name, " has a dtype or layout that xqa does not take: ", dtype,
-                              ". Values are float32, float16 or bfloat16, a cache may also be float8_e4m3fn or int8, "
-                              "indices are int32 or int64, and a mask is bool");
+                              dtype == "uint8" ? ". It could hold FP8 or FP4, so view it as the dtype that it holds"
+                                               : ". Values are float32, float16 or bfloat16, a cache may also be "
+                                                 "float8_e4m3fn, float8_e5m2, int8 or float4_e2m1fn_x2, "
+                                                 "indices are int32 or int64, and a mask is bool");
   }
   const py::tuple shape = facts[2], strides = facts[3];
   if (shape.size() > TensorView::kMaxRank) refuse(name, " has too many dimensions: ", text(py::list(shape)));
@@ -132,14 +138,15 @@ class CallReader::Values {
   // Saturates, so that a huge window is simply no window.
   void read(const char* name, const py::handle& value, int64_t& number) const {
     if (value.is_none()) return;
-    if (PyIndex_Check(value.ptr()) == 0 || PyBool_Check(value.ptr()) || isTensor(value))
-      refuseType(name, "an int", value);
+    if (isTensor(value)) return read(name, numberIn(name, "an int", value), number);
+    if (PyIndex_Check(value.ptr()) == 0 || PyBool_Check(value.ptr())) refuseType(name, "an int", value);
     number = PyNumber_AsSsize_t(value.ptr(), nullptr);
     if (number == -1 && PyErr_Occurred() != nullptr) refuseType(name, "an int", value);
   }
 
   void read(const char* name, const py::handle& value, double& number) const {
-    if (PyBool_Check(value.ptr()) || isTensor(value)) refuseType(name, "a float", value);
+    if (isTensor(value)) return read(name, numberIn(name, "a float", value), number);
+    if (PyBool_Check(value.ptr())) refuseType(name, "a float", value);
     number = PyFloat_AsDouble(value.ptr());
     if (number == -1 && PyErr_Occurred() != nullptr) refuseType(name, "a float", value);
   }
@@ -169,6 +176,15 @@ class CallReader::Values {
   bool isTensor(const py::handle& value) const {
     return PyObject_TypeCheck(value.ptr(),
                               reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(reader_.plainTypes_.ptr(), 0))) != 0;
+  }
+
+  // Reading a GPU's tensor would wait for the GPU, and a graph's replays would not read it again.
+  static py::object numberIn(const char* name, const char* wanted, const py::handle& tensor) {
+    if (!tensor.attr("is_cpu").cast<bool>() || tensor.attr("numel")().cast<int64_t>() != 1) {
+      refuse<ArgumentTypeError>(name, " must be ", wanted, ", or a CPU tensor of one value, not a tensor of shape ",
+                                text(py::list(tensor.attr("shape"))), " on ", text(tensor.attr("device")));
+    }
+    return tensor.attr("item")();
   }
 
   static bool isFirst(const char* name, const py::handle& value, const py::handle& first, const py::handle& second) {

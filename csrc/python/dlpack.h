@@ -9,7 +9,16 @@ constexpr uint32_t kMajorVersion = 1;
 constexpr const char* kExchangeCapsule = "dlpack_exchange_api";
 
 enum DeviceType : int32_t { kCPU = 1, kCUDA = 2 };
-enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6, kFloat8E4M3FN = 10 };
+enum TypeCode : uint8_t {
+  kInt = 0,
+  kFloat = 2,
+  kBFloat = 4,
+  kBool = 6,
+  kFloat8E4M3FN = 10,
+  kFloat8E5M2 = 12,
+  kFloat8E8M0FNU = 14,
+  kFloat4E2M1FN = 17,
+};
 
 struct Tensor {
   void* data;

@@ -63,6 +63,16 @@ inline constexpr Field kFields[]{
     {"batch_invariant", XQA_AT(params.batchInvariant)},
     {"check", XQA_AT(params.check)},
     {"kernel_type", XQA_AT(params.kernelType)},
+    {"k_token_scales", XQA_AT(kv.kTokenScales)},
+    {"v_token_scales", XQA_AT(kv.vTokenScales)},
+    {"rope_positions", XQA_AT(params.ropePositions)},
+    {"qv", XQA_AT(params.qv)},
+    {"causal", XQA_AT(params.causal)},
+    {"chunk", XQA_AT(params.chunk)},
+    {"token_indices", XQA_AT(params.tokenIndices)},
+    {"shared_prefix", XQA_AT(params.sharedPrefix)},
+    {"out_scale", XQA_AT(params.outScale.value)},
+    {"out_scales", XQA_AT(params.outScale.tensor), "out_scale"},
 };
 
 #undef XQA_AT

@@ -57,7 +57,7 @@ void bindErrors(py::module_& module) {
 
 void bindCalls(py::module_& module) {
   py::class_<NativeCall>(module, "NativeCall").def("check_arguments", [](const NativeCall& call) {
-    withoutGil(call, [](const auto& params, const auto& kv) { detail::describe(params, kv); });
+    withoutGil(call, [](const auto& params, const auto& kv) { detail::checkArguments(params, kv); });
   });
 
   py::class_<CallReader>(module, "CallReader")
@@ -66,7 +66,9 @@ void bindCalls(py::module_& module) {
       .def("is_plain", &CallReader::isPlain)
       .def("read", [](const CallReader& reader, const py::dict& call) { return reader.read(call, Reading::kAll); })
       .def("check_types",
-           [](const CallReader& reader, const py::dict& call) { reader.read(call, Reading::kNoTensors); })
+           [](const CallReader& reader, const py::dict& call) {
+             detail::checkScalars(reader.read(call, Reading::kNoTensors).params);
+           })
       // The index tensors and the draft mask must be in host memory; the rest may be anywhere.
       .def("check_indices", [](const CallReader& reader, const py::dict& call) {
         withoutGil(reader.read(call, Reading::kAnyDevices), [](const auto& params, const auto& kv) {

@@ -33,12 +33,14 @@ void requireAddressable(const Argument& argument) {
 
 Arguments argumentsOf(const Call& call, const char* tableName) {
   const XQAParams& params = call.params;
-  const bool appends = static_cast<bool>(params.k);
+  const bool appends = static_cast<bool>(params.k), appendsValues = appends && !call.problem.cache.valuesInKeys;
   return {{{"q", params.q},
            {"out", params.out, true},
            {"lse", params.lse, true},
            {"kv.k", call.kv.k, appends},
-           {"kv.v", call.kv.v, appends && !call.problem.cache.valuesInKeys},
+           {"kv.v", call.kv.v, appendsValues},
+           {"k_token_scales", call.kv.kTokenScales, appends},
+           {"v_token_scales", call.kv.vTokenScales, appendsValues},
            {tableName, call.table},
            {"k_scale", call.kv.kScale.tensor},
            {"v_scale", call.kv.vScale.tensor},
@@ -52,7 +54,11 @@ Arguments argumentsOf(const Call& call, const char* tableName) {
            {"v", params.v},
            {"slots", params.slots},
            {"rope.cos", params.ropeCos},
-           {"rope.sin", params.ropeSin}}};
+           {"rope.sin", params.ropeSin},
+           {"rope_positions", params.ropePositions},
+           {"qv", params.qv},
+           {"token_indices", params.tokenIndices},
+           {"out_scale", params.outScale.tensor}}};
 }
 
 std::vector<MemoryRange> rangesOf(const Call& call) {
@@ -61,12 +67,6 @@ std::vector<MemoryRange> rangesOf(const Call& call) {
     if (!isEmpty(argument.tensor)) ranges.push_back(rangeOf(argument.tensor, argument.written));
   }
   return ranges;
-}
-
-const char* nameOf(DataType dtype) {
-  static constexpr std::array kNames{"float32", "float16", "bfloat16", "float8_e4m3fn",
-                                     "int8",    "int32",   "int64",    "bool"};
-  return kNames.at(static_cast<size_t>(dtype));
 }
 
 std::string shapeOf(const TensorView& tensor) {
@@ -129,7 +129,8 @@ void requireSeparateWrites(const Arguments& arguments, const Call& call) {
     }
     for (const Argument& other : arguments) {
       if (&other == &target || !other.tensor) continue;
-      if (&other.tensor == &call.kv.v && call.problem.cache.valuesInKeys) continue;
+      const bool holdsValues = &other.tensor == &call.kv.v || &other.tensor == &call.kv.vTokenScales;
+      if (holdsValues && call.problem.cache.valuesInKeys) continue;
       if (shareMemory(target.tensor, other.tensor)) {
         refuse(target.name, " is written, so it must not overlap ", other.name);
       }

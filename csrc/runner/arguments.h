@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runner/call.h"
+#include "runner/data_types.h"
 #include "xqa/errors.h"
 
 namespace xqa::detail {
@@ -25,10 +26,9 @@ struct Argument {
 };
 
 // Absent ones included.
-using Arguments = std::array<Argument, 19>;
+using Arguments = std::array<Argument, 25>;
 Arguments argumentsOf(const Call& call, const char* tableName);
 
-const char* nameOf(DataType dtype);
 std::string shapeOf(const TensorView& tensor);
 
 void requirePresent(const Argument& argument);

@@ -21,6 +21,11 @@ struct Call {
 Call describe(const XQAParams& params, const KVLinearBuffer& kv);
 Call describe(const XQAParams& params, const KVBlockArray& kv);
 
+// The same checks, for a call whose `out` need not exist yet; and those of them that need no tensor at all.
+void checkArguments(const XQAParams& params, const KVLinearBuffer& kv);
+void checkArguments(const XQAParams& params, const KVBlockArray& kv);
+void checkScalars(const XQAParams& params);
+
 // Throws ArgumentError for any request with a Fault, and for a table entry or slot that the call would use and that
 // is out of range. Reads the index arrays and the draft mask, which must be in host memory.
 void checkIndices(const Problem& problem);

@@ -1,5 +1,7 @@
 // The checks that read lengths, block ids and slots.
-#include "common/visibility.h"
+#include <utility>
+
+#include "common/tokens.h"
 #include "runner/arguments.h"
 #include "runner/call.h"
 
@@ -29,13 +31,18 @@ void checkLengths(const Problem& problem, const Request& request) {
              " positions of the rope tables");
     case Fault::kOverwritten:
       refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", so the cyclic buffer of ", cache.capacity,
-             " slots has overwritten a token that this call needs: window + q_len - 1 must fit in the slots from "
+             " slots has overwritten a token that this call needs: window (or chunk) + q_len - 1 must fit in the slots "
+             "from "
              "cyclic_from (",
              cache.cyclicFrom, ") on, and seq_starts + sink_tokens before it");
+    case Fault::kInsidePrefix:
+      refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", but shared_prefix is ", cache.sharedPrefix,
+             ", and the prefix must lie before each request's new tokens");
   }
 }
 
 [[noreturn]] void refuseEntry(const Cache& cache, int request, int token) {
+  if (token < cache.sharedPrefix) request = 0;
   const bool paged = cache.addressing == Addressing::kPaged;
   const int column = paged ? token / cache.slotsPerRow : wrapAround(cache, token);
   refuse(paged ? "block_table[" : "cache_indirection[", request, ", ", column, "] is ", cache.table.at(request, column),
@@ -43,25 +50,61 @@ void checkLengths(const Problem& problem, const Request& request) {
 }
 
 // Visits each table entry once, and a single token only behind an entry that is out of range.
-void checkReads(const Problem& problem, const Request& request, const Reach& reach, int begin, int end) {
+void checkRange(const Problem& problem, const Request& request, const TokenSet& set, int owner, int begin, int end) {
   const Cache& cache = problem.cache;
   const bool paged = cache.addressing == Addressing::kPaged;
   if (begin >= end) return;
   const int tokensPerEntry = paged ? cache.slotsPerRow : 1;
   for (int entry = begin / tokensPerEntry, first = entry * tokensPerEntry; first < end;
        ++entry, first += tokensPerEntry) {
-    const Location location{cache.table.at(request.index, paged ? entry : wrapAround(cache, entry)), 0};
+    const Location location{cache.table.at(owner, paged ? entry : wrapAround(cache, entry)), 0};
     if (location.isInside(cache)) continue;
     for (int token = greater(first, begin); token < lesser(first + tokensPerEntry, end); ++token) {
-      if (isNeeded(problem, request, reach, token)) refuseEntry(cache, request.index, token);
+      if (set.tokenAt(problem, request, 0, token) != kNoToken) refuseEntry(cache, request.index, token);
     }
   }
+}
+
+void checkRanges(const Problem& problem, const Request& request) {
+  const TokenSet set = TokenSet::of(problem, request, 0, request.qLen - 1);
+  const int prefix = problem.cache.sharedPrefix;
+  for (const auto& [begin, end] : {std::pair{set.sinkBegin, set.sinkEnd}, std::pair{set.begin, set.end}}) {
+    checkRange(problem, request, set, 0, begin, lesser(end, prefix));
+    checkRange(problem, request, set, request.index, greater(begin, prefix), end);
+  }
+}
+
+// Asks whether a query sees a listed token only if that token's table entry is out of range.
+void checkLists(const Problem& problem, const Request& request) {
+  const TokenLists& lists = problem.tokenLists;
+  for (int query = 0; query < request.qLen; ++query) {
+    const TokenSet set = TokenSet::of(problem, request, query, query);
+    for (int head = 0; head < (lists.headStride != 0 ? problem.kvHeads : 1); ++head) {
+      const IndexArray list = lists.of(request.index, request.firstQuery + query, head);
+      for (int place = set.begin; place < set.end; ++place) {
+        const Int64 entry = list.at(place);
+        if (entry < 0 || entry >= request.length) continue;
+        const int token = static_cast<int>(entry);
+        if (locate(problem.cache, request.index, token).isInside(problem.cache)) continue;
+        if (set.tokenAt(problem, request, head, place) != kNoToken) refuseEntry(problem.cache, request.index, token);
+      }
+    }
+  }
+}
+
+void checkRopePosition(const Problem& problem, const Request& request, int query) {
+  const Int64 row = ropeRowOf(problem, request, query);
+  if (row >= 0 && row < problem.rope.positions) return;
+  refuse("rope_positions holds ", row, ", but the rope tables have ", problem.rope.positions, " positions");
 }
 
 void checkWrites(const Problem& problem, const Request& request) {
   const Cache& cache = problem.cache;
   for (int query = 0; query < request.qLen; ++query) {
-    if (locateNew(problem, request, query).isInside(cache)) continue;
+    if (locateNew(problem, request, query).isInside(cache)) {
+      if (problem.ropePositions.data != nullptr) checkRopePosition(problem, request, query);
+      continue;
+    }
     if (problem.slots.data != nullptr) {
       const Int64 slot = problem.slots.at(request.index, request.firstQuery + query);
       if (slot == -1) continue;
@@ -80,9 +123,7 @@ void checkIndices(const Problem& problem) {
     checkLengths(problem, request);
     if (problem.appends) checkWrites(problem, request);
     if (!problem.attends || request.qLen == 0 || problem.cache.addressing == Addressing::kLinear) continue;
-    const Reach reach = reachOf(problem, request, 0, request.qLen - 1);
-    checkReads(problem, request, reach, reach.sinkBegin, reach.sinkEnd);
-    checkReads(problem, request, reach, reach.begin, reach.end);
+    listsTokens(problem) ? checkLists(problem, request) : checkRanges(problem, request);
   }
 }
 

@@ -3,24 +3,9 @@
 
 #include <cstdint>
 
-#include "xqa/tensor.h"
+#include "runner/data_types.h"
 
 namespace xqa::detail {
-
-constexpr int64_t bytesOf(DataType dtype) {
-  switch (dtype) {
-    case DataType::kInt64:
-      return 8;
-    case DataType::kFloat32:
-    case DataType::kInt32:
-      return 4;
-    case DataType::kFloat16:
-    case DataType::kBFloat16:
-      return 2;
-    default:
-      return 1;
-  }
-}
 
 // Absent, or without elements.
 inline bool isEmpty(const TensorView& tensor) {

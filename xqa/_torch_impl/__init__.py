@@ -8,9 +8,12 @@ import math
 import torch
 
 from xqa._call import DEFAULTS, Call
+from xqa._torch_impl.arguments import Arguments, scale_tensor
 from xqa._torch_impl.attention import attend
-from xqa._torch_impl.batch import Arguments, Batch, Cache
-from xqa._torch_impl.new_tokens import append, rotated
+from xqa._torch_impl.batch import Batch
+from xqa._torch_impl.cache import Cache
+from xqa._torch_impl.formats import narrowed
+from xqa._torch_impl.new_tokens import append, is_past_rope_tables, rotated
 from xqa._torch_private import without_autocast
 
 
@@ -21,11 +24,15 @@ def run(given: Call) -> None:
         batch = Batch(call, cache)
         if call.k is not None:
             append(call, cache, batch)
-        if call.q is None or call.out is None:
+        if call.q is None:
             return
 
         out, lse = attend(call, cache, batch, rotated(call, batch, call.q))
         faulty = batch.per_token(batch.faulty, padding=False)
-        call.out.copy_(out.masked_fill_(faulty[:, None, None], math.nan).view(call.out.shape))
+        faulty |= (batch.token_numbers() >= 0) & is_past_rope_tables(call)
+        out = out.masked_fill_(faulty[:, None, None], math.nan) / scale_tensor(
+            call.out_scale, call.out_scales, out.device
+        )
+        call.out.copy_(narrowed(out, call.out.dtype).view(call.out.shape))
         if call.lse is not None:
             call.lse.copy_(lse.masked_fill_(faulty[:, None], math.nan).view(call.lse.shape))

@@ -6,21 +6,28 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from xqa._torch_impl.batch import Arguments, Batch, Cache
+from xqa._torch_impl.arguments import Arguments
+from xqa._torch_impl.batch import Batch
+from xqa._torch_impl.cache import Cache
+from xqa._torch_impl.tokens import TokenSet, most_places
 
 TILE_ELEMENTS = 1 << 23  # of the largest float32 temporary
 TILE_TOKENS = 1024
+TILE_QUERIES = 256  # few enough that a tile reads little more than its window or chunk
 
 
 def attend(call: Arguments, cache: Cache, batch: Batch, q: Tensor) -> tuple[Tensor, Tensor]:
     """float32 `out` and `lse` for q `[tokens, heads, dim]`. Adds requests with a bad table entry to `batch.faulty`."""
-    tokens, heads, dim = q.shape
+    tokens, heads, _ = q.shape
+    if call.qv is not None:
+        q = torch.cat([q, call.qv.flatten(0, -3).float()], dim=-1)
     # The extra row takes the results of the queries that only pad a tile.
-    out, lse = q.new_zeros(tokens + 1, heads, cache.v.shape[-1]), q.new_full((tokens + 1, heads), -math.inf)
-    attention = _Attention(call, cache, batch, dim)
-    for requests, queries, span in attention.tiles(heads, dim):
-        exists = queries < batch.count[requests, None]
-        index = batch.first[requests, None] + queries
+    out, lse = q.new_zeros(tokens + 1, heads, cache.v.dim), q.new_full((tokens + 1, heads), -math.inf)
+    attention = _Attention(call, cache, batch, q.shape[-1])
+    for requests, queries, span in attention.tiles(heads):
+        query = batch.range(queries.start, queries.stop)
+        exists = query < batch.count[requests, None]
+        index = batch.first[requests, None] + query
         target = index.where(exists, tokens)
         out[target], lse[target] = attention.run(q[index.where(exists, 0)], requests, queries, span)
     return out[:tokens], lse[:tokens]
@@ -34,48 +41,58 @@ class _Attention:
     def __init__(self, call: Arguments, cache: Cache, batch: Batch, dim: int) -> None:
         self.call, self.cache, self.batch = call, cache, batch
         self.scale = dim**-0.5 if call.scale is None else float(call.scale)
-        # A request reaches `sink_count` tokens from its start and then those from `begin` on: `span` in all.
-        self.begin = (batch.prefix - batch.window + 1).clamp(batch.start, batch.length)
-        self.sink_count = (self.begin - batch.start).clamp(max=batch.sink_tokens)
-        self.span = (self.sink_count + batch.length - self.begin).masked_fill(batch.count == 0, 0)
 
-    def tiles(self, heads: int, dim: int) -> Iterator[tuple[slice, Tensor, int]]:
-        """Runs of requests with equally many queries, a range of those queries, and the longest span."""
-        batch, cache = self.batch, self.cache
+    def tiles(self, heads: int) -> Iterator[tuple[slice, range, int]]:
+        """Runs of requests with equally many queries, a range of those queries, and a bound on their places."""
+        call, batch, cache = self.call, self.batch, self.cache
+        has_lists = call.token_indices is not None
         if _is_capturing(batch.device):  # the lengths cannot be read
-            counts, spans = [batch.max_q_len] * batch.size, [0 if cache.is_empty else cache.capacity] * batch.size
+            span = (
+                0
+                if cache.is_empty or cache.capacity == 0
+                else most_places(call, batch, 1)
+                if has_lists
+                else cache.capacity
+            )
+            counts, spans = [batch.max_q_len] * batch.size, [span] * batch.size
         else:
-            counts, spans = torch.stack([batch.count, self.span]).tolist()
+            sizes = TokenSet(call, batch, slice(0, batch.size), range(batch.max_q_len)).size
+            counts, spans = torch.stack([batch.count, sizes.flatten()]).tolist()
 
-        query_step = max(1, TILE_ELEMENTS // (heads * TILE_TOKENS))
+        query_step = 1 if has_lists else min(max(1, TILE_ELEMENTS // (heads * TILE_TOKENS)), TILE_QUERIES)
         last = 0
         while (first := last) < batch.size:
             count, span, last = counts[first], spans[first], first + 1
-            width = count * heads + cache.heads * dim
-            while last < batch.size and counts[last] == count and not self.call.batch_invariant:
+            width = count * heads + cache.heads * max(cache.k.dim, cache.v.dim)
+            while last < batch.size and counts[last] == count and not call.batch_invariant:
                 longest = max(span, spans[last])
                 if (last + 1 - first) * width * min(max(longest, 16), TILE_TOKENS) > TILE_ELEMENTS:
                     break
                 span, last = longest, last + 1
             for query in range(0, count, query_step):
-                yield slice(first, last), batch.range(query, min(query + query_step, count)), span
+                queries = range(query, min(query + query_step, count))
+                yield slice(first, last), queries, min(span, most_places(call, batch, len(queries)))
 
-    def run(self, q: Tensor, requests: slice, queries: Tensor, span: int) -> tuple[Tensor, Tensor]:
-        """q is `[requests, queries, heads, dim]`; inside, rows are `[requests, kv_heads, queries, group]`."""
+    def run(self, q: Tensor, requests: slice, queries: range, span: int) -> tuple[Tensor, Tensor]:
+        """q is `[requests, queries, heads, dim]`, with any qv; rows are `[requests, kv_heads, queries, group]`."""
         call, cache = self.call, self.cache
         q = q.unflatten(2, (cache.heads, -1)).transpose(1, 2).contiguous()
-        peak, total = q.new_full((*q.shape[:-1], 1), torch.finfo(q.dtype).min), q.new_zeros(*q.shape[:-1], 1)
-        out = q.new_zeros(*q.shape[:-1], cache.v.shape[-1])
+        rows, tokens = q.shape[:-1], TokenSet(call, self.batch, requests, queries)
+        qk = q[..., : cache.k.dim].flatten(2, 3) * cache.k.factor[:, None]
+        qv = None if call.qv is None else q[..., cache.k.dim :].flatten(2, 3) * cache.v.factor[:, None]
+        peak, total = q.new_full((*rows, 1), torch.finfo(q.dtype).min), q.new_zeros(*rows, 1)
+        out = q.new_zeros(*rows, cache.v.dim)
 
         for first in range(0, span, TILE_TOKENS):
-            token, seen, distance = self._visibility(requests, queries, first, min(first + TILE_TOKENS, span))
-            k, v = self._gather(requests, token, seen.any(dim=1))
-            logits = (q.flatten(2, 3) @ k.mT).view(*q.shape[:-1], -1) * (self.scale * cache.k_scale[..., None, None])
+            token, seen, distance = tokens.at(first, min(first + TILE_TOKENS, span))
+            k, v = self._gather(requests, token[:, :, 0], seen.any(dim=2))
+            logits = (qk @ k.mT if qv is None else qk @ k.mT + qv @ v.mT).view(*rows, -1).mul_(self.scale)
             if call.softcap is not None:
                 logits = (logits / float(call.softcap)).tanh_().mul_(float(call.softcap))
             if call.alibi_slopes is not None:
-                logits -= self._per_row(call.alibi_slopes) * distance.abs()[:, None, :, None]
-            logits.masked_fill_(~seen[:, None, :, None], -math.inf)
+                slopes = call.alibi_slopes[requests] if call.alibi_slopes.dim() == 2 else call.alibi_slopes
+                logits -= self._per_row(slopes) * distance.abs()[:, :, :, None]
+            logits.masked_fill_(~seen[:, :, :, None], -math.inf)
 
             previous, peak = peak, peak.maximum(logits.amax(dim=-1, keepdim=True))
             weights, decay = logits.sub_(peak).exp_(), (previous - peak).exp()
@@ -86,43 +103,16 @@ class _Attention:
             previous, peak = peak, peak.maximum(self._per_row(call.sinks))
             decay = (previous - peak).exp()
             out, total = out * decay, total * decay + (self._per_row(call.sinks) - peak).exp()
-        out = out * (cache.v_scale[..., None, None] / total.masked_fill(total == 0, 1))
+        out = out * (cache.v.factor[:, None, None] / total.masked_fill(total == 0, 1))
         return out.transpose(1, 2).flatten(2, 3), (peak + total.log()).transpose(1, 2).flatten(2)
 
     def _per_row(self, per_head: Tensor) -> Tensor:
-        return per_head.float().reshape(self.cache.heads, 1, -1, 1)
-
-    def _visibility(self, requests: slice, queries: Tensor, first: int, last: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Tokens `[requests, tokens]`, and whether and from how far each is seen `[requests, queries, tokens]`."""
-        batch = self.batch
-        start, prefix, count, begin, sink_count, span = (
-            values[requests, None]
-            for values in (batch.start, batch.prefix, batch.count, self.begin, self.sink_count, self.span)
-        )
-        step = batch.range(first, last)
-        token = step + torch.where(step < sink_count, start, begin - sink_count)
-        draft = token - prefix
-        column, depth = draft.clamp(0, batch.max_q_len - 1), batch.depth[requests]
-        distance = depth[:, queries, None] - torch.where(draft < 0, draft, depth.gather(1, column))[:, None]
-
-        if batch.mask is None:
-            seen = draft[:, None] <= queries[:, None]
-        else:
-            seen = (
-                batch.mask[requests][:, queries].gather(2, column[:, None].expand_as(distance)) | (draft < 0)[:, None]
-            )
-        seen &= (distance < batch.window) | (token < start + batch.sink_tokens)[:, None]
-        return token, seen & (step < span)[:, None] & (queries < count)[..., None], distance
+        return per_head.float().unflatten(-1, (self.cache.heads, 1, -1, 1))
 
     def _gather(self, requests: slice, token: Tensor, needed: Tensor) -> tuple[Tensor, Tensor]:
-        """Stored keys and values `[requests, kv_heads, tokens, dim]`. An unneeded value is zeroed: 0 x NaN is NaN."""
-        cache = self.cache
-        row, slot = cache.locate(self.batch.range(requests.start, requests.stop)[:, None], token)
-        self.batch.faulty[requests] |= (needed & ~cache.has_row(row)).any(dim=1)
-        place = row.clamp(0, cache.rows - 1)[:, None], self.batch.range(cache.heads)[:, None], slot[:, None]
-
-        def read(stored: Tensor) -> Tensor:
-            bits = stored.view(torch.int8) if stored.element_size() == 1 else stored
-            return bits.transpose(1, 2)[place].view(stored.dtype).float()
-
-        return read(cache.k), read(cache.v).masked_fill_(~needed[:, None, :, None], 0)
+        """Keys and values `[requests, kv_heads, tokens, dim]`. An unneeded value is zeroed: 0 x NaN is NaN."""
+        cache, batch = self.cache, self.batch
+        row, slot = cache.locate(batch.range(requests.start, requests.stop)[:, None, None], token)
+        batch.faulty[requests] |= (needed & ~cache.has_row(row)).flatten(1).any(dim=1)
+        place = row.clamp(0, cache.rows - 1), slot, batch.range(cache.heads)[:, None]
+        return cache.k.read(*place), cache.v.read(*place).masked_fill_(~needed[..., None], 0)

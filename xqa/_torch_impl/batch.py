@@ -1,44 +1,10 @@
-"""Where each token is stored, and each request's lengths: csrc/common/request.h for a whole batch at once."""
-
-from types import SimpleNamespace
+"""Each request's lengths: csrc/common/request.h for a whole batch at once."""
 
 import torch
 from torch import Tensor
 
-Arguments = SimpleNamespace  # every field of a call, as an attribute
-MAX_TOKENS = 2**30 - 1
-
-
-class Cache:
-    def __init__(self, call: Arguments) -> None:
-        # [rows, slots, kv_heads, dim]
-        self.k, self.v = (x.transpose(1, 2) if call.layout == "HND" else x for x in (call.k_cache, call.v_cache))
-        self.rows, self.slots, self.heads, _ = self.k.shape
-        self.k_scale = self._per_head(call.k_scale, call.k_scales)
-        self.v_scale = self._per_head(call.v_scale, call.v_scales)
-        self.block_table, self.indirection = call.block_table, call.cache_indirection
-        self.cyclic_from = call.cyclic_from
-        self.capacity = min(self.slots * (1 if self.block_table is None else self.block_table.shape[1]), MAX_TOKENS)
-        self.is_empty = self.rows == 0 or self.slots == 0
-
-    def _per_head(self, number: float, tensor: Tensor | None) -> Tensor:
-        # Always a tensor, because a GPU divides by a Python number through its reciprocal.
-        return (self.k.new_full((), float(number), dtype=torch.float32) if tensor is None else tensor).reshape(-1, 1)
-
-    def locate(self, request: Tensor, token: Tensor, *, writing: bool = False) -> tuple[Tensor, Tensor]:
-        """The row, which may be out of range, and the slot. A beam writes to its own row."""
-        if self.cyclic_from is not None:
-            wrapped = self.cyclic_from + (token - self.cyclic_from) % (self.slots - self.cyclic_from)
-            token = torch.where(token < self.slots, token, wrapped)
-        token = token.clamp(0, self.capacity - 1)
-        if self.block_table is not None:
-            return self.block_table[request, token // self.slots].long(), token % self.slots
-        if self.indirection is not None and not writing:
-            return self.indirection[request, token].long(), token
-        return request.expand_as(token), token
-
-    def has_row(self, row: Tensor) -> Tensor:
-        return (row >= 0) & (row < self.rows)
+from xqa._torch_impl.arguments import MAX_TOKENS, Arguments, capped
+from xqa._torch_impl.cache import Cache
 
 
 class Batch:
@@ -54,8 +20,9 @@ class Batch:
         assert leader is not None
         self.device = leader.device
         self.tokens = leader.shape[:-2].numel()
-        self.window = MAX_TOKENS if call.window is None else min(int(call.window), MAX_TOKENS)
-        self.sink_tokens = min(int(call.sink_tokens or 0), MAX_TOKENS)
+        self.window = capped(call.window, MAX_TOKENS)
+        self.sink_tokens = capped(call.sink_tokens, 0)
+        self.chunk = capped(call.chunk, 0)
         self._load_queries(call, leader)
         self._load_lengths(call, cache)
         # Each new token's request.
@@ -67,7 +34,7 @@ class Batch:
 
         # [batch, max_q_len]: a new token's place after the prefix, which in a tree is its depth.
         side = self.max_q_len
-        self.mask = None if call.draft_mask is None else call.draft_mask[:, :side, :side]
+        self.mask = None if call.draft_mask is None else call.draft_mask[: self.size, :side, :side]
         self.depth = self.range(side).expand(self.size, side) if self.mask is None else self.mask.tril(-1).sum(-1)
 
     def range(self, *bounds: int) -> Tensor:
@@ -76,6 +43,13 @@ class Batch:
     def per_token(self, values: Tensor, padding: int) -> Tensor:
         """Each new token's entry of `values`; `padding` for a packed token that belongs to no request."""
         return torch.cat([values, values.new_full((1,), padding)])[self.owner]
+
+    def token_numbers(self) -> Tensor:
+        """Each new token's index in its request: negative for a query that only pads."""
+        return self.range(self.tokens) + self.per_token(self.prefix - self.first, padding=-MAX_TOKENS)
+
+    def chunk_begin(self, position: Tensor, start: Tensor) -> Tensor:
+        return position - (position - start) % self.chunk if self.chunk else torch.full_like(position, -MAX_TOKENS)
 
     def positions(self) -> Tensor:
         """Of each new token, for RoPE."""
@@ -108,15 +82,20 @@ class Batch:
         self.start = torch.zeros_like(self.first) if call.seq_starts is None else call.seq_starts.long()
         longest = 0 if cache.is_empty else cache.capacity if cache.cyclic_from is None else MAX_TOKENS
         self.faulty |= (self.start < 0) | (self.length < 0) | (self.length > longest)
-        if call.rope_cos is not None:
+        if call.rope_cos is not None and call.rope_positions is None:
             self.faulty |= (self.count > 0) & (self.length > len(call.rope_cos))
+        prefix = self.length - self.count
+        if cache.shared_prefix > 0:
+            earlier = prefix if call.causal or call.k is not None else self.length
+            self.faulty |= (earlier < cache.shared_prefix) & (self.length > 0) & (self.count > 0)
         if cache.cyclic_from is None:
             return
 
-        prefix, first_kept = self.length - self.count, self.length - (cache.capacity - cache.cyclic_from)
+        first_kept = self.length - (cache.capacity - cache.cyclic_from)
         lost = (prefix < first_kept) & (call.k is not None)
         if call.q is not None:
-            sinks_lost = (self.start + self.sink_tokens > cache.cyclic_from) & (self.sink_tokens > 0)
+            begin = self.chunk_begin(prefix, self.start)
+            sinks_lost = (self.start + self.sink_tokens > begin.clamp(min=cache.cyclic_from)) & (self.sink_tokens > 0)
             window_lost = prefix - self.window + 1 < first_kept
-            lost |= (self.count > 0) & (self.start < first_kept) & (sinks_lost | window_lost)
+            lost |= (self.count > 0) & (self.start.maximum(begin) < first_kept) & (sinks_lost | window_lost)
         self.faulty |= lost & (self.length > cache.capacity)

@@ -15,7 +15,7 @@ enum class KVLayout {
 // Stored value x scale = real value.
 struct KVScale {
   float value = 1;
-  TensorView tensor;  // float32, one value or one per KV head; read at launch, in place of `value`
+  TensorView tensor;  // float32 [1], [kv_heads] or [kv_heads, dim]; read at launch, in place of `value`
 };
 
 struct KVCache {
@@ -24,6 +24,8 @@ struct KVCache {
   TensorView k, v;
   KVLayout layout;
   KVScale kScale, vScale;
+  // Optional: shaped like k and v, with a further scale for each group of channels. Appending writes them.
+  TensorView kTokenScales, vTokenScales;
 };
 
 // One row per request.

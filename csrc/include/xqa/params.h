@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "xqa/kv_cache.h"
 #include "xqa/tensor.h"
 
 namespace xqa {
@@ -14,7 +15,7 @@ enum class XQAKernelType { kAMPERE_WARP_SPECIALIZED, kHOPPER_WARP_SPECIALIZED };
 // With `k` the new tokens are appended first; without `q` the call only appends.
 struct XQAParams {
   TensorView q;    // [batch, heads, dim], [batch, q_len, heads, dim], or [tokens, heads, dim] with cuSeqlensQ
-  TensorView out;  // like q, with the values' dim
+  TensorView out;  // like q, with the values' dim; may be kFloat8E4M3
   TensorView lse;  // optional: float32, like q without its last dimension
 
   TensorView seqLens;  // tokens per request, including this call's
@@ -45,6 +46,14 @@ struct XQAParams {
   std::function<void*(size_t bytes)> allocateWorkspace;
 
   std::optional<XQAKernelType> kernelType;  // of the CUDA kernels; by default the best for the device
+
+  TensorView qv;  // like q, with the values' dim
+  bool causal = true;
+  std::optional<int64_t> chunk;
+  TensorView tokenIndices;  // for each query token [n], or [kv_heads, n]
+  int64_t sharedPrefix = 0;
+  TensorView ropePositions;  // one for each new token
+  KVScale outScale;          // one value
 };
 
 }  // namespace xqa

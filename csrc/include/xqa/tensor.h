@@ -7,7 +7,19 @@
 
 namespace xqa {
 
-enum class DataType { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kInt8, kInt32, kInt64, kBool };
+enum class DataType {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat8E4M3,
+  kInt8,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat8E5M2,
+  kFloat4E2M1x2,  // an element is a byte that holds two channels, the even one in its low bits
+  kFloat8E8M0,
+};
 
 struct TensorView {
   static constexpr int kMaxRank = 4;

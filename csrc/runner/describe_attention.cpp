@@ -1,0 +1,141 @@
+// The queries and results, what a query sees, and what becomes of its logits.
+#include <cmath>
+#include <limits>
+
+#include "runner/describer.h"
+
+namespace xqa::detail {
+
+void checkScalars(const XQAParams& params) {
+  if (params.scale && !(std::abs(*params.scale) <= std::numeric_limits<float>::max())) {
+    refuse("scale must be finite in float32, not ", *params.scale);
+  }
+  if (params.softcap) positiveFloat("softcap", *params.softcap);
+  positiveFloat("out_scale", params.outScale.value);
+  if (params.window && *params.window < 1) {
+    refuse("window counts the query itself, so it must be at least 1, not ", *params.window);
+  }
+  if (params.chunk && *params.chunk < 1) refuse("chunk must be at least 1, not ", *params.chunk);
+  if (params.sinkTokens < 0) refuse("sink_tokens must not be negative, but is ", params.sinkTokens);
+  if (params.sharedPrefix < 0) refuse("shared_prefix must not be negative, but is ", params.sharedPrefix);
+}
+
+void Describer::describeQueries() {
+  const Argument q{"q", params_.q}, qv{"qv", params_.qv};
+  if (problem_.heads == 0 || problem_.heads % problem_.kvHeads != 0) {
+    refuse("q has ", problem_.heads, " heads, not a positive multiple of the cache's ", problem_.kvHeads,
+           " KV heads (is the layout right?)");
+  }
+  problem_.q = tokenTensor(q, {problem_.heads, problem_.dim}, "[..., heads, the cache's dim]");
+  if (!qv.tensor) return;
+  requireSameType(qv, q);
+  problem_.qv = tokenTensor(qv, {problem_.heads, problem_.valueDim}, "[..., heads, value dim]");
+}
+
+void Describer::describeOutputs(Out need) {
+  const Argument out{"out", params_.out}, lse{"lse", params_.lse};
+  if (out.tensor || need == Out::kRequired) {
+    problem_.out = tokenTensor(out, {problem_.heads, problem_.valueDim}, "[..., heads, value dim]");
+    problem_.outType = formatOf(out, {params_.q.dtype, DataType::kFloat8E4M3});
+  }
+  const TensorView& scale = params_.outScale.tensor;
+  problem_.outScale = scaleOf("out_scale", params_.outScale);
+  if (scale.rank > 0) requireShape({"out_scale", scale}, {1}, "one value");
+  if (!lse.tensor) return;
+  requireType(lse, {DataType::kFloat32});
+  problem_.lse = tokenTensor(lse, {problem_.heads}, "[..., heads]");
+}
+
+void Describer::describeLogits() {
+  const double channels = problem_.dim + (params_.qv ? problem_.valueDim : 0);
+  problem_.scale = static_cast<float>(params_.scale.value_or(1 / std::sqrt(channels)));
+  problem_.softcap = static_cast<float>(params_.softcap.value_or(0));
+  problem_.batchInvariant = params_.batchInvariant;
+
+  const Argument sinks{"sinks", params_.sinks}, slopes{"alibi_slopes", params_.alibiSlopes};
+  if (sinks.tensor) {
+    requireShape(sinks, {problem_.heads}, "[heads]");
+    problem_.sinks = floatArray(sinks);
+  }
+  if (slopes.tensor) {
+    slopes.tensor.rank == 2 ? requireShape(slopes, {problem_.batch, problem_.heads}, "[heads] or [batch, heads]")
+                            : requireShape(slopes, {problem_.heads}, "[batch, heads] or [heads]");
+    problem_.alibiSlopes = floatArray(slopes);
+  }
+}
+
+void Describer::describeVisibility() {
+  problem_.window = capped(params_.window.value_or(kMaxTokens));
+  problem_.sinkTokens = capped(params_.sinkTokens);
+  problem_.chunk = capped(params_.chunk.value_or(0));
+  problem_.seesLaterTokens = !params_.causal;
+  if (!params_.causal && params_.draftMask) {
+    refuse("causal=False shows each query every new token, so it does not go with draft_mask");
+  }
+
+  Cache& cache = problem_.cache;
+  const int64_t prefix = params_.sharedPrefix;
+  if (cache.cyclicFrom >= 0 && prefix > cache.cyclicFrom) {
+    refuse("shared_prefix is ", prefix, ", but request 0 overwrites its slots from cyclic_from, ", cache.cyclicFrom);
+  }
+  if (prefix > cache.capacity) refuse("shared_prefix is ", prefix, ", past the cache's capacity, ", cache.capacity);
+  cache.sharedPrefix = static_cast<int>(prefix);
+}
+
+void Describer::describeTokenLists() {
+  const Argument lists{"token_indices", params_.tokenIndices};
+  const TensorView& tensor = lists.tensor;
+  if (!tensor) return;
+  requireType(lists, {DataType::kInt32, DataType::kInt64});
+  const int last = std::max(tensor.rank - 1, 0);
+  const int length = atMost(kMaxTokens, tensor.shape[last], lists.name, "entries in a list");
+  const bool perHead = last > tokenAxes();
+  const TokenTensor each = perHead ? tokenTensor(lists, {problem_.kvHeads, length}, "[..., n] or [..., kv_heads, n]")
+                                   : tokenTensor(lists, {length}, "[..., kv_heads, n] or [..., n]");
+  TokenLists& result = problem_.tokenLists;
+  result.present = true;
+  result.isInt64 = tensor.dtype == DataType::kInt64;
+  result.length = length;
+  result.data = each.data;
+  result.requestStride = each.requestStride;
+  result.tokenStride = each.tokenStride;
+  result.headStride = perHead ? each.headStride : 0;
+  result.stride = byteStride(tensor, last);
+}
+
+void Describer::describeDraftMask() {
+  const Argument mask{"draft_mask", params_.draftMask};
+  if (!mask.tensor) return;
+  requireType(mask, {DataType::kBool});
+  requireRank(mask, 3, "[batch, q_len, q_len]");
+  const int64_t side = isPacked() ? std::max<int64_t>(mask.tensor.shape[1], problem_.maxQLen) : problem_.maxQLen;
+  requireShape(mask, {std::max<int64_t>(mask.tensor.shape[0], problem_.batch), side, side},
+               isPacked() ? "[batch, max_q_len, max_q_len]" : "[batch, q_len, q_len]");
+  problem_.draftMask = {bytes(mask.tensor), byteStride(mask.tensor, 0), byteStride(mask.tensor, 1),
+                        byteStride(mask.tensor, 2)};
+}
+
+void Describer::refuseAttentionOptions() {
+  const auto forbid = [](const char* name, const auto& given) {
+    if (given) refuse(name, " needs q: this call only appends");
+  };
+  forbid("out", params_.out);
+  forbid("lse", params_.lse);
+  forbid("seq_starts", params_.seqStarts);
+  forbid("draft_mask without rope", params_.draftMask && !params_.ropeCos);
+  forbid("scale", params_.scale);
+  forbid("window", params_.window);
+  forbid("sink_tokens", params_.sinkTokens);
+  forbid("softcap", params_.softcap);
+  forbid("sinks", params_.sinks);
+  forbid("alibi_slopes", params_.alibiSlopes);
+  forbid("qv", params_.qv);
+  forbid("causal=False", !params_.causal);
+  forbid("chunk", params_.chunk);
+  forbid("token_indices", params_.tokenIndices);
+  forbid("shared_prefix", params_.sharedPrefix);
+  forbid("out_scale", params_.outScale.tensor || params_.outScale.value != 1);
+  problem_.window = kMaxTokens;
+}
+
+}  // namespace xqa::detail
