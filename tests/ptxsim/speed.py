@@ -25,14 +25,14 @@ def measure(label, arch, launch):
 
 
 def main():
-    for arch, m, n in ("sm_80", 64, 64), ("sm_90", 64, 16), ("sm_90", 64, 128), ("sm_90", 128, 256):
+    for arch, n in ("sm_80", 64), ("sm_90", 16), ("sm_90", 128):
         depth = 1 << 15
-        a, b, c = zeros((m, depth), np.float16), zeros((depth, n), np.float16), zeros((m, n), np.float32)
+        a, b, c = zeros((64, depth), np.float16), zeros((depth, n), np.float16), zeros((64, n), np.float32)
         a.flags.writeable = b.flags.writeable = False
         arguments = [("*fp16", a), ("*fp16", b), ("*fp32", c), ("i64", depth)]
-        constants = {"m": m, "n": n, "k": 64, "a_t": False, "b_t": False}
-        _, launch = triton_kernels.prepare(arch, triton_kernels.matmul, arguments, constants, warps=m // 16)
-        measure(f"Triton product, {m} x {n} tiles, {'mma' if arch == 'sm_80' else 'wgmma'}", arch, launch)
+        constants = {"m": 64, "n": n, "k": 64, "a_t": False, "b_t": False}
+        _, launch = triton_kernels.prepare(arch, triton_kernels.matmul, arguments, constants)
+        measure(f"Triton product, 64 x {n} tiles, {'mma' if arch == 'sm_80' else 'wgmma'}", arch, launch)
 
     device, out = gpu("sm_90"), zeros(128)
     short = device.compile("""extern "C" __global__ void kernel(int* out, int n) { int h = blockIdx.x;

@@ -14,8 +14,8 @@ class Times {
  public:
   u32 operator[](size_t agent) const { return agent < times_.size() ? times_[agent] : 0; }
 
-  // Those members whose agents, counted from `first`, have not reached `time`. Only a warp's lanes come several at
-  // once.
+  // Those members whose agents, counted from `first`, have not reached `time`. If there are several, `first` is a
+  // multiple of 32.
   Lanes behind(size_t first, Lanes members, u32 time) const {
     if ((members & (members - 1)) == 0) return (*this)[first + firstLane(members)] < time ? members : 0;
     if (first >= times_.size()) return members;

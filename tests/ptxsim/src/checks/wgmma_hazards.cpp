@@ -7,7 +7,7 @@ namespace ptxsim {
 void WgmmaHazards::reset(const Kernel& kernel) {
   // Groups are numbered on from the last block's, which spares clearing a state for every register.
   if (kernel.has_wgmma) registers_.resize(kernel.registers.size());
-  finished_ = open_group_++;
+  finished_ = earlier_groups_ = open_group_++;
   first_issue_ = ++issued_;
   fenced_ = false;
 }

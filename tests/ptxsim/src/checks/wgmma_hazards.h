@@ -16,8 +16,8 @@ class WgmmaHazards {
   void commit() { ++open_group_; }
   void wait(u32 groups_left);
 
-  u32 openGroup() const { return open_group_; }  // The first is 1.
-  u32 finishedGroups() const { return finished_; }
+  u32 openGroup() const { return open_group_ - earlier_groups_; }  // The block's first is 1.
+  u32 finishedGroups() const { return finished_ - earlier_groups_; }
 
  private:
   struct State {
@@ -28,7 +28,7 @@ class WgmmaHazards {
   };
 
   std::vector<State> registers_;
-  u32 open_group_ = 1, finished_ = 0, issued_ = 0, first_issue_ = 0;
+  u32 open_group_ = 1, finished_ = 0, earlier_groups_ = 0, issued_ = 0, first_issue_ = 0;
   bool fenced_ = false;
 };
 

@@ -34,7 +34,9 @@ class SharedMatrix {
 
   // Eight rows of A, or columns of B, from `first`, for the eight values of k from 8 * half.
   Matrix read(u32 first, u32 half) const {
-    const Access access{Access::kAsyncProxy, kAllLanes, warp_.order.wgmmaAgent(), 1, warp_.wgmma.openGroup()};
+    // Counted from warp 0's agent, the reads of all warps share one record in a cell's history.
+    const u32 agents = warp_.order.wgmmaAgent() - warp_.index;
+    const Access access{Access::kAsyncProxy, kAllLanes, agents, only(warp_.index), warp_.wgmma.openGroup()};
     Matrix matrix;
     const u32 corner = start_ + (mn_major_ ? mnMajorOffset(first, half) : kMajorOffset(first, half));
     for (u32 line = 0; line < matrix.size(); ++line) {
