@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "cpu/elements.h"
 #include "cpu/parallel.h"
 #include "cpu/rope.h"
 
@@ -10,24 +11,47 @@ namespace {
 
 constexpr Int64 kElementsWorthThreads = 1 << 16;
 
+// Where one head of a new token comes from, and where it goes.
 struct NewVector {
   const char* data;
   Int64 stride;
   int dim;
+  int head;
+  Location location;
 };
 
-void storeVector(const Problem& problem, const Kernels& kernels, const NewVector& vector, const Rotation* rotation,
-                 float scale, char* to) {
-  const int bytes = bytesOf(problem.cache.type);
-  if (rotation == nullptr && scale == 1 && problem.cache.type == problem.type && vector.stride == bytes) {
-    std::memmove(to, vector.data, static_cast<size_t>(vector.dim) * bytes);
+void chooseScales(const CacheTensor& tensor, const NewVector& vector, float* channels) {
+  const TokenScales& scales = tensor.tokenScales;
+  char* to = scales.address(vector.location.row, vector.head, vector.location.slot);
+  for (float* group = channels; group < channels + vector.dim; group += scales.group, to += scales.groupStride) {
+    float largest = 0;
+    for (int channel = 0; channel < scales.group; ++channel) largest = GroupScale::largerOf(largest, group[channel]);
+    const GroupScale scale(scales.type, tensor.type, largest);
+    for (int channel = 0; channel < scales.group; ++channel) group[channel] = scale.scaled(group[channel]);
+    withFormat(scales.type, [&](auto format) { store<typename decltype(format)::Unit>(to, scale.code()); });
+  }
+}
+
+void storeVector(const Problem& problem, const Kernels& kernels, const CacheTensor& tensor, const NewVector& vector,
+                 const Rotation* rotation) {
+  char* to = tensor.address(vector.location.row, vector.head, vector.location.slot);
+  const int stride = unitBytes(tensor.type);
+  const float factor = tensor.factor.of(vector.head);
+  const bool unscaled = factor == 1 && !tensor.factor.hasChannels();
+  if (rotation == nullptr && unscaled && tensor.type == problem.type && vector.stride == stride) {
+    std::memmove(to, vector.data, traitsOf(tensor.type).bytesFor(vector.dim));
     return;
   }
   float channels[kMaxHeadDim];
   kernels.readRow(vector.data, vector.stride, problem.type, vector.dim, channels);
   if (rotation != nullptr) rotation->apply(channels);
-  for (int channel = 0; scale != 1 && channel < vector.dim; ++channel) channels[channel] /= scale;
-  kernels.writeRow(channels, vector.dim, problem.cache.type, to, bytes);
+  if (tensor.factor.hasChannels()) {
+    for (int channel = 0; channel < vector.dim; ++channel) channels[channel] /= tensor.factor.of(vector.head, channel);
+  } else if (!unscaled) {
+    for (int channel = 0; channel < vector.dim; ++channel) channels[channel] /= factor;
+  }
+  if (tensor.tokenScales.group != 0) chooseScales(tensor, vector, channels);
+  kernels.writeRow(channels, vector.dim, tensor.type, to, stride);
 }
 
 void appendHeads(const Problem& problem, const Kernels& kernels, int firstHead, int endHead) {
@@ -40,13 +64,13 @@ void appendHeads(const Problem& problem, const Kernels& kernels, int firstHead, 
       const Rotation rotation(problem, kernels, request, query);
       const int token = request.firstQuery + query;
       for (int head = firstHead; head < endHead; ++head) {
-        const NewVector key{problem.newK.address(index, token, head), problem.newK.channelStride, problem.dim};
-        storeVector(problem, kernels, key, problem.rope.pairs > 0 ? &rotation : nullptr, cache.k.scaleOf(head),
-                    cache.k.address(location.row, head, location.slot));
+        const TokenTensor &k = problem.newK, &v = problem.newV;
+        storeVector(problem, kernels, cache.k,
+                    {k.address(index, token, head), k.channelStride, problem.dim, head, location},
+                    problem.rope.pairs > 0 ? &rotation : nullptr);
         if (cache.valuesInKeys) continue;
-        const NewVector value{problem.newV.address(index, token, head), problem.newV.channelStride, problem.valueDim};
-        storeVector(problem, kernels, value, nullptr, cache.v.scaleOf(head),
-                    cache.v.address(location.row, head, location.slot));
+        storeVector(problem, kernels, cache.v,
+                    {v.address(index, token, head), v.channelStride, problem.valueDim, head, location}, nullptr);
       }
     }
   }

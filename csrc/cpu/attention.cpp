@@ -31,14 +31,9 @@ T* reusedArray(size_t count) {
   return array.get();
 }
 
-struct Row {
-  int query;
-  int member;  // of its KV head's group
-};
-
-Row rowOf(const Problem& problem, const Task& task, int row) {
-  const Int64 index = task.firstRow + row;
-  return {static_cast<int>(index / problem.group), static_cast<int>(index % problem.group)};
+void multiplyByChannels(const Scale& factor, int kvHead, int dim, float* channels) {
+  if (!factor.hasChannels()) return;
+  for (int channel = 0; channel < dim; ++channel) channels[channel] *= factor.of(kvHead, channel);
 }
 
 }  // namespace
@@ -46,35 +41,47 @@ Row rowOf(const Problem& problem, const Task& task, int row) {
 Attention::Attention(const Problem& problem, const Kernels& kernels, int threads)
     : problem_(problem),
       kernels_(kernels),
-      schedule_(makeSchedule(problem, threads)),
+      schedules_(makeSchedules(problem, threads)),
       threads_(threads),
-      outStride_(roundUp(problem.valueDim, kChannelStep)),
-      finishedPartials_(schedule_.partials),
-      partialFloats_(roundUp(schedule_.maxRows * (outStride_ + 2), kFloatsPerLine)) {
-  const size_t workers = std::min<size_t>(threads, schedule_.shareEnds.size());
+      outStride_(padded(problem.valueDim)),
+      maxRows_(greater(schedules_.prefix.schedule.maxRows, schedules_.requests.maxRows)),
+      cutPartials_(greater(schedules_.prefix.schedule.partials, schedules_.requests.partials)),
+      finishedPartials_(cutPartials_),
+      partialFloats_(roundUp(maxRows_ * (outStride_ + 2), kFloatsPerLine)) {
+  const size_t shares = greater(schedules_.prefix.schedule.shareEnds.size(), schedules_.requests.shareEnds.size());
+  const size_t workers = std::min<size_t>(threads, shares), floats = (cutPartials_ + 2 * workers) * partialFloats_;
+  const size_t sharedRows = schedules_.prefix.rows.size() * problem.kvHeads;
   scratch_ = reusedArray<Scratch>(workers);
-  const size_t lines = (schedule_.partials + 2 * workers) * partialFloats_ / kFloatsPerLine;
+  const size_t lines = ceilDiv<size_t>(floats + sharedRows * (outStride_ + 2), kFloatsPerLine);
   partials_ = reinterpret_cast<float*>(reusedArray<Line>(lines));
+  prefix_.out = partials_ + floats;
+  prefix_.max = prefix_.out + sharedRows * outStride_;
+  prefix_.sum = prefix_.max + sharedRows;
 }
 
 void Attention::run() {
-  const std::vector<size_t>& ends = schedule_.shareEnds;
+  runSchedule(schedules_.prefix.schedule);
+  runSchedule(schedules_.requests);
+  writePaddingTokens();
+}
+
+void Attention::runSchedule(const Schedule& schedule) {
+  const std::vector<size_t>& ends = schedule.shareEnds;
   parallelFor(threads_, ends.size(), [&](int worker, size_t share) {
     for (size_t piece = share == 0 ? 0 : ends[share - 1]; piece < ends[share]; ++piece) {
-      runPiece(worker, schedule_.pieces[piece]);
+      runPiece(worker, schedule, schedule.pieces[piece]);
     }
   });
-  writePaddingTokens();
 }
 
 Partial Attention::partial(size_t index) const {
   float* out = partials_ + index * partialFloats_;
-  float* max = out + schedule_.maxRows * outStride_;
-  return {max, max + schedule_.maxRows, out};
+  float* max = out + maxRows_ * outStride_;
+  return {max, max + maxRows_, out};
 }
 
-void Attention::runPiece(int worker, const Piece& piece) {
-  const DivisibleTask& task = schedule_.tasks[piece.task];
+void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piece) {
+  const DivisibleTask& task = schedule.tasks[piece.task];
   Scratch& scratch = scratch_[worker];
   const int parts = piece.endPart - piece.firstPart;
   const int results = problem_.batchInvariant ? parts : 1, partsEach = parts / results;
@@ -82,97 +89,137 @@ void Attention::runPiece(int worker, const Piece& piece) {
     const int part = piece.firstPart + result * partsEach;
     kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + partsEach), scratch, into);
   };
+  listRows(schedule, task, scratch.rows);
   loadQueries(task, scratch);
 
   if (piece.partial < 0) {
-    const Partial total = partial(schedule_.partials + 2 * worker), next = partial(schedule_.partials + 2 * worker + 1);
+    const Partial total = partial(cutPartials_ + 2 * worker), next = partial(cutPartials_ + 2 * worker + 1);
     attend(0, total);
     for (int result = 1; result < results; ++result) {
       attend(result, next);
       merge(task, next, total);
     }
-    writeResults(task, total);
+    finish(schedule, task, scratch.rows, total);
     return;
   }
 
   for (int result = 0; result < results; ++result) attend(result, partial(piece.partial + result));
-  const int finished = finishedPartials_[task.firstPartial] += results;
-  if (finished < task.partials) return;  // the last to finish merges
+  std::atomic<int>& finished = finishedPartials_[task.firstPartial];
+  if ((finished += results) < task.partials) return;  // the last to finish merges
+  finished = 0;
   const Partial total = partial(task.firstPartial);
   for (int index = 1; index < task.partials; ++index) merge(task, partial(task.firstPartial + index), total);
-  writeResults(task, total);
+  finish(schedule, task, scratch.rows, total);
+}
+
+void Attention::listRows(const Schedule& schedule, const DivisibleTask& task, Row* rows) const {
+  if (&schedule == &schedules_.prefix.schedule) {
+    std::copy_n(&schedules_.prefix.rows[task.firstRow], task.rows, rows);
+    return;
+  }
+  for (int index = 0; index < task.rows; ++index) {
+    const Int64 row = task.firstRow + index;
+    rows[index] = {task.request, static_cast<int>(row / problem_.group), static_cast<int>(row % problem_.group)};
+  }
 }
 
 void Attention::loadQueries(const Task& task, Scratch& scratch) const {
-  const int stride = roundUp(problem_.dim, kChannelStep);
-  if (stride != problem_.dim || task.rows != task.paddedRows()) {
+  const int stride = queryStride(problem_);
+  if (problem_.dim % kChannelStep != 0 || problem_.valueDim % kChannelStep != 0 || task.rows != task.paddedRows()) {
     std::fill_n(scratch.queries, task.heads * task.paddedRows() * stride, 0.F);
   }
   for (int index = 0; index < task.rows; ++index) {
-    const Row row = rowOf(problem_, task, index);
-    const Rotation rotation(problem_, kernels_, task.request, row.query);
+    const Row& row = scratch.rows[index];
+    const Rotation rotation(problem_, kernels_, row.request, row.query);
     for (int head = 0; head < task.heads; ++head) {
-      const char* query = problem_.q.address(task.request.index, task.request.firstQuery + row.query,
-                                             (task.firstHead + head) * problem_.group + row.member);
+      const int kvHead = task.firstHead + head;
+      const auto read = [&](const TokenTensor& tensor, int dim, float* to) {
+        const int token = row.request.firstQuery + row.query;
+        kernels_.readRow(tensor.address(row.request.index, token, kvHead * problem_.group + row.member),
+                         tensor.channelStride, problem_.type, dim, to);
+      };
       float* channels = scratch.queries + (head * task.paddedRows() + index) * stride;
-      kernels_.readRow(query, problem_.q.channelStride, problem_.type, problem_.dim, channels);
+      read(problem_.q, problem_.dim, channels);
       rotation.apply(channels);
+      multiplyByChannels(problem_.cache.k.factor, kvHead, problem_.dim, channels);
+      if (problem_.qv.data == nullptr) continue;
+      channels += padded(problem_.dim);
+      read(problem_.qv, problem_.valueDim, channels);
+      multiplyByChannels(problem_.cache.v.factor, kvHead, problem_.valueDim, channels);
     }
+  }
+}
+
+void Attention::mergeRow(const Partial& part, Int64 from, const Partial& total, int into) const {
+  const float max = greater(total.max[into], part.max[from]);
+  const float totalWeight = std::exp(total.max[into] - max), partWeight = std::exp(part.max[from] - max);
+  total.max[into] = max;
+  total.sum[into] = total.sum[into] * totalWeight + part.sum[from] * partWeight;
+  float* sums = total.out + into * outStride_;
+  const float* added = part.out + from * outStride_;
+  for (int channel = 0, dim = problem_.valueDim; channel < dim; ++channel) {
+    sums[channel] = sums[channel] * totalWeight + added[channel] * partWeight;
   }
 }
 
 void Attention::merge(const Task& task, const Partial& part, const Partial& total) const {
-  const int stride = outStride_;
-  for (int row = 0; row < task.heads * task.paddedRows(); ++row) {
-    const float max = greater(total.max[row], part.max[row]);
-    const float totalWeight = std::exp(total.max[row] - max), partWeight = std::exp(part.max[row] - max);
-    total.max[row] = max;
-    total.sum[row] = total.sum[row] * totalWeight + part.sum[row] * partWeight;
-    for (int index = row * stride; index < (row + 1) * stride; ++index) {
-      total.out[index] = total.out[index] * totalWeight + part.out[index] * partWeight;
+  for (int head = 0; head < task.heads; ++head) {
+    const int first = head * task.paddedRows();
+    for (int row = first; row < first + task.rows; ++row) mergeRow(part, row, total, row);
+  }
+}
+
+// The shared prefix's results are kept for the requests' own tasks, which write the output.
+void Attention::finish(const Schedule& schedule, const DivisibleTask& task, const Row* rows,
+                       const Partial& total) const {
+  for (int row = 0; row < task.rows; ++row) {
+    for (int head = 0; head < task.heads; ++head) {
+      const int index = head * task.paddedRows() + row, kvHead = task.firstHead + head;
+      const Int64 shared = (task.firstSharedRow + row) * problem_.kvHeads + kvHead;
+      if (&schedule == &schedules_.prefix.schedule) {
+        prefix_.max[shared] = total.max[index];
+        prefix_.sum[shared] = total.sum[index];
+        std::copy_n(total.out + index * outStride_, problem_.valueDim, prefix_.out + shared * outStride_);
+        continue;
+      }
+      if (task.firstSharedRow != kNotShared) mergeRow(prefix_, shared, total, index);
+      writeRow(rows[row], kvHead, total, index);
     }
   }
 }
 
-void Attention::writeResults(const Task& task, const Partial& total) const {
-  const int dim = problem_.valueDim;
-  for (int index = 0; index < task.rows; ++index) {
-    const Row row = rowOf(problem_, task, index);
-    const int token = task.request.firstQuery + row.query;
-    for (int head = 0; head < task.heads; ++head) {
-      const int state = head * task.paddedRows() + index;
-      const int queryHead = (task.firstHead + head) * problem_.group + row.member;
-      float max = total.max[state], sum = total.sum[state];
-      float factor = problem_.cache.v.scaleOf(task.firstHead + head);
-      if (problem_.sinks.data != nullptr) {
-        const float sink = loadFloat(problem_.sinks, queryHead);
-        max = greater(max, sink);
-        const float decay = std::exp(total.max[state] - max);
-        sum = sum * decay + std::exp(sink - max);
-        factor *= decay;
-      }
-
-      float* channels = total.out + state * outStride_;
-      if (total.sum[state] == 0) {
-        std::fill_n(channels, dim, 0.F);
-      } else {
-        factor /= sum;
-        for (int channel = 0; channel < dim; ++channel) channels[channel] *= factor;
-      }
-      kernels_.writeRow(channels, dim, problem_.type, problem_.out.address(task.request.index, token, queryHead),
-                        problem_.out.channelStride);
-      if (problem_.lse.data != nullptr) {
-        store(problem_.lse.address(task.request.index, token, queryHead), max + std::log(sum));
-      }
-    }
+void Attention::writeRow(const Row& row, int kvHead, const Partial& total, int index) const {
+  const int dim = problem_.valueDim, head = kvHead * problem_.group + row.member;
+  const int token = row.request.firstQuery + row.query;
+  const Scale& valueFactor = problem_.cache.v.factor;
+  float max = total.max[index], sum = total.sum[index];
+  float factor = (valueFactor.hasChannels() ? 1 : valueFactor.of(kvHead)) / problem_.outScale.of();
+  if (problem_.sinks.data != nullptr) {
+    const float sink = loadFloat(problem_.sinks, 0, head);
+    max = greater(max, sink);
+    const float decay = std::exp(total.max[index] - max);
+    sum = sum * decay + std::exp(sink - max);
+    factor *= decay;
   }
+
+  float* channels = total.out + index * outStride_;
+  if (total.sum[index] == 0) {
+    std::fill_n(channels, dim, 0.F);
+  } else {
+    factor /= sum;
+    for (int channel = 0; channel < dim; ++channel) channels[channel] *= factor;
+    multiplyByChannels(valueFactor, kvHead, dim, channels);
+  }
+  kernels_.writeRow(channels, dim, problem_.outType, problem_.out.address(row.request.index, token, head),
+                    problem_.out.channelStride);
+  if (problem_.lse.data != nullptr) store(problem_.lse.address(row.request.index, token, head), max + std::log(sum));
 }
 
 void Attention::writePaddingTokens() const {
   static constexpr float kZeros[kMaxValueDim] = {};
   for (int token = firstPaddingToken(problem_); token < problem_.tokens; ++token) {
     for (int head = 0; head < problem_.heads; ++head) {
-      kernels_.writeRow(kZeros, problem_.valueDim, problem_.type, problem_.out.address(0, token, head),
+      kernels_.writeRow(kZeros, problem_.valueDim, problem_.outType, problem_.out.address(0, token, head),
                         problem_.out.channelStride);
       if (problem_.lse.data != nullptr) store(problem_.lse.address(0, token, head), kMinusInfinity);
     }

@@ -17,22 +17,28 @@ class Attention {
   void run();
 
  private:
-  void runPiece(int worker, const Piece& piece);
+  void runSchedule(const Schedule& schedule);
+  void runPiece(int worker, const Schedule& schedule, const Piece& piece);
+  void listRows(const Schedule& schedule, const DivisibleTask& task, Row* rows) const;
   void loadQueries(const Task& task, Scratch& scratch) const;
+  void mergeRow(const Partial& part, Int64 from, const Partial& total, int into) const;
   void merge(const Task& task, const Partial& part, const Partial& total) const;
-  void writeResults(const Task& task, const Partial& total) const;
+  void finish(const Schedule& schedule, const DivisibleTask& task, const Row* rows, const Partial& total) const;
+  void writeRow(const Row& row, int kvHead, const Partial& total, int index) const;
   void writePaddingTokens() const;
   Partial partial(size_t index) const;
 
   const Problem& problem_;
   const Kernels& kernels_;
-  const Schedule schedule_;
+  const Schedules schedules_;
   const int threads_;
   const int outStride_;
+  const int maxRows_, cutPartials_;                 // the larger of both schedules'
   std::vector<std::atomic<int>> finishedPartials_;  // at each cut task's firstPartial
   size_t partialFloats_;
   Scratch* scratch_;  // one for each worker
-  float* partials_;   // the schedule's, then two for each worker
+  float* partials_;   // those of cut tasks, then two for each worker
+  Partial prefix_;    // [shared rows, KV heads]
 };
 
 }  // namespace xqa::detail::cpu

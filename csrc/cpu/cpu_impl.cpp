@@ -22,7 +22,7 @@ class CpuImpl final : public DecoderXQAImpl {
   Verdict plan(Job& job) override {
     if (device_.kind != capabilities_.device) return {false, "", "the tensors are on a GPU"};
     const cpu::Isa& isa = cpu::chooseIsa();
-    job.plan = &isa.kernelsFor(job.call.problem.type);
+    job.plan = &isa.kernelsFor(job.call.problem);
     return {true, isa.name, ""};
   }
 

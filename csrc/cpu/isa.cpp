@@ -33,7 +33,21 @@ std::vector<Isa> detectIsas() {
 #endif
 }
 
+// Whether bfloat16 holds each operand that is made from the cache, and from a query that meets it.
+bool fitsBFloat16(const CacheTensor& tensor, int dim, bool meetsQueries) {
+  if (meetsQueries && tensor.factor.hasChannels()) return false;
+  if (!scalesEachChannel(tensor, dim)) return true;
+  const Element scaleType = tensor.tokenScales.type;
+  return scaleType == Element::kFloat8E8M0 || traitsOf(tensor.type).bits + traitsOf(scaleType).bits <= 12;
+}
+
 }  // namespace
+
+const Kernels& Isa::kernelsFor(const Problem& problem) const {
+  const bool bfloat16 = problem.type == Element::kBFloat16 && fitsBFloat16(problem.cache.k, problem.dim, true) &&
+                        fitsBFloat16(problem.cache.v, problem.valueDim, problem.qv.data != nullptr);
+  return bfloat16 ? *bfloat16Kernels : *otherKernels;
+}
 
 const Isa& chooseIsa() {
   static const std::vector<Isa> isas = detectIsas();

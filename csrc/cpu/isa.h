@@ -11,9 +11,7 @@ struct Isa {
   const Kernels* bfloat16Kernels;
   const Kernels* otherKernels;
 
-  const Kernels& kernelsFor(Element queryType) const {
-    return queryType == Element::kBFloat16 ? *bfloat16Kernels : *otherKernels;
-  }
+  const Kernels& kernelsFor(const Problem& problem) const;
 };
 
 // The one that XQA_CPU_ISA names, or else this CPU's best. Throws ArgumentError for a name that cannot be honoured.

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "common/visibility.h"
+#include "common/tokens.h"
 
 namespace xqa::detail::cpu {
 
@@ -15,30 +15,43 @@ constexpr int kTileTokens = 64;  // the most tokens between two updates of the s
 constexpr int kBlockTokens = 8;  // the products take tokens in multiples of this
 constexpr int kQuad = 4;         // rows that share a vector
 constexpr int kMaxRowsPerHead = 64;
-constexpr int kMaxRows = 128;        // of all of a task's heads
-constexpr int kChannelStep = 32;     // rows in scratch memory are padded to a multiple of this
-constexpr int kStagedChannels = 64;  // of values widened at once: few enough for a tile of them to stay in L1
-constexpr int kChunkBytes = 256;     // the unit of prefetching
+constexpr int kMaxRows = 128;     // of all of a task's heads
+constexpr int kChannelStep = 64;  // the most channels widened at once: rows in scratch memory are padded to it
+constexpr int kQueryFloats = kMaxRows * kMaxHeadDim;
+constexpr int kChunkBytes = 256;  // the unit of prefetching
 constexpr int kMaxChunks = 4096, kMaxPages = 768;
+static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kQueryFloats);
 
-// Some query rows of one request, and the neighbouring KV heads that they attend to.
-// A KV head's row `r` is query token `r / group` and head `r % group` of its group.
-struct Task {
+XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
+
+// A row of queries in scratch memory holds q and then, if there is one, qv.
+XQA_INLINE int queryStride(const Problem& problem) {
+  return padded(problem.dim) + (problem.qv.data != nullptr ? padded(problem.valueDim) : 0);
+}
+
+// A token scale for the whole vector, or for long groups, multiplies scores and weights instead of every channel.
+XQA_INLINE bool scalesEachChannel(const CacheTensor& tensor, int dim) {
+  const int group = tensor.tokenScales.group;
+  return group != dim && group % kChannelStep != 0;
+}
+
+// One query token's head, which is the same member of the group for each of a task's KV heads.
+struct Row {
   Request request;
-  Reach reach;
+  int query, member;
+};
+
+// Some rows, and the tokens of neighbouring KV heads that they attend to.
+struct Task {
+  Request request;  // whose tokens they are
+  TokenSet tokens;
   int firstHead, heads;
-  Int64 firstRow;
   int rows;
   int tileTokens;
   int headsPerFetch;  // all of them where a token's heads lie side by side, or else one
 
   XQA_INLINE int paddedRows() const { return roundUp(rows, kQuad); }
-  XQA_INLINE int sinkTokens() const { return reach.sinkEnd - reach.sinkBegin; }
-  // The reachable tokens are numbered without the gap behind the window.
-  XQA_INLINE int tokens() const { return sinkTokens() + reach.end - reach.begin; }
-  XQA_INLINE int token(int index) const {
-    return index < sinkTokens() ? reach.sinkBegin + index : reach.begin + index - sinkTokens();
-  }
+  XQA_INLINE int quads() const { return ceilDiv(rows, kQuad); }
 };
 
 // Attention over part of a task's tokens, not yet normalised. Each array is [heads, paddedRows, ...].
@@ -50,21 +63,26 @@ struct Partial {
 
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
-  float queries[kMaxRows * kMaxHeadDim];  // [heads, paddedRows, padded dim], zero-padded: the kernel's input
-  float packedQueries[kMaxRows * kMaxHeadDim];
+  // The kernel's input. The queries are [heads, paddedRows, queryStride], zero-padded, and include the factors of a
+  // cache that has one for each channel.
+  float queries[kQueryFloats];
+  Row rows[kMaxRowsPerHead];
+
+  alignas(kCacheLine) float packedQueries[kQueryFloats];
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
-  float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kStagedChannels)];
-  uintptr_t chunks[kMaxChunks], pages[kMaxPages];
+  float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kChannelStep)];
+  float raggedEnds[kTileTokens][kChannelStep];
+  uintptr_t chunks[kMaxChunks + 1], pages[kMaxPages];
 };
 
-// Attends to the task's tokens number [begin, end).
+// Attends to the task's tokens number [begin, end). The result lacks the values' factor.
 using AttendFunction = void (*)(const Problem&, const Task&, int begin, int end, Scratch&, const Partial&);
 
 struct Kernels {
   AttendFunction attend;
-  // Between float32 and a strided row of any element type. Narrowing rounds to nearest even; to 8 bits it saturates.
+  // Between float32 and a row of any format, whose units lie `stride` bytes apart.
   void (*readRow)(const char* from, Int64 stride, Element type, int count, float* to);
   void (*writeRow)(const float* from, int count, Element type, char* to, Int64 stride);
 };

@@ -5,10 +5,9 @@ namespace xqa::detail::cpu {
 Rotation::Rotation(const Problem& problem, const Kernels& kernels, const Request& request, int query)
     : interleaved_(problem.rope.interleaved) {
   const Rope& rope = problem.rope;
-  const int token = request.prefix() + query;
-  if (rope.pairs == 0 || token < 0) return;
-  const int position = positionOf(problem, request, token);
-  if (position < 0) return;
+  if (rope.pairs == 0) return;
+  const Int64 position = ropeRowOf(problem, request, query);
+  if (position < 0 || position >= rope.positions) return;
   pairs_ = rope.pairs;
   kernels.readRow(rope.cos.address(position, 0), rope.cos.stride, rope.cos.type, pairs_, cos_);
   kernels.readRow(rope.sin.address(position, 0), rope.sin.stride, rope.sin.type, pairs_, sin_);

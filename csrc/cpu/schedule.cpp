@@ -1,6 +1,7 @@
 #include "cpu/schedule.h"
 
 #include <cmath>
+#include <optional>
 
 namespace xqa::detail::cpu {
 namespace {
@@ -18,49 +19,104 @@ constexpr int kBandBytes = 8192;       // of one token's keys
 constexpr int kFetchBytes = 32 << 10;  // of keys, for each quad of rows
 constexpr int kFewestTileTokens = 16;
 
-int vectorBytes(const Problem& problem) { return greater(problem.dim, problem.valueDim) * bytesOf(problem.cache.type); }
+int vectorBytes(const Problem& problem) {
+  const Cache& cache = problem.cache;
+  return greater(traitsOf(cache.k.type).bytesFor(problem.dim), traitsOf(cache.v.type).bytesFor(problem.valueDim));
+}
 Int64 headStride(const Problem& problem) { return greater(problem.cache.k.headStride, problem.cache.v.headStride); }
 bool headsSideBySide(const Problem& problem) { return headStride(problem) <= 2 * vectorBytes(problem); }
 
 // Where one head's data is a short piece with the next head's behind it, a task takes a band of heads. It then
 // reads whole pages of memory, and whole lines of the page table.
 int headsPerTask(const Problem& problem, int paddedRows, int threads) {
-  if (headStride(problem) > kBandBytes) return 1;
-  Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, kMaxRows / paddedRows);
+  if (headStride(problem) > kBandBytes || (listsTokens(problem) && problem.tokenLists.headStride != 0)) return 1;
+  const int mostRows = lesser(kMaxRows, kQueryFloats / queryStride(problem));
+  Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, mostRows / paddedRows);
   // Sharing out heads is cheaper than merging. Side by side, though, the band sets the tile and with it the rounding.
   if (!headsSideBySide(problem)) most = lesser(most, ceilDiv<Int64>(Int64{problem.batch} * problem.kvHeads, threads));
   return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, static_cast<int>(most)));
 }
 
-DivisibleTask divisible(const Problem& problem, Task task) {
-  task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
-  const int fitting = kFetchBytes * (task.paddedRows() / kQuad) / (task.headsPerFetch * vectorBytes(problem));
-  task.tileTokens = kTileTokens;
-  while (task.tileTokens > greater(fitting, kFewestTileTokens)) task.tileTokens /= 2;
-
-  const int parts = problem.batchInvariant ? lesser(task.tokens() / kInvariantPartTokens, kMostInvariantParts)
-                                           : ceilDiv(task.tokens(), kTileTokens);
-  return {task, greater(parts, 1), 0, 0};
+// Adds a task for each band of heads.
+void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule& schedule) {
+  const int band = headsPerTask(problem, task.paddedRows(), threads), tokens = task.tokens.size();
+  task.parts = greater(1, problem.batchInvariant ? lesser(tokens / kInvariantPartTokens, kMostInvariantParts)
+                                                 : ceilDiv(tokens, kTileTokens));
+  for (task.firstHead = 0; task.firstHead < problem.kvHeads; task.firstHead += band) {
+    task.heads = lesser(band, problem.kvHeads - task.firstHead);
+    task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
+    const int fitting = kFetchBytes * task.quads() / (task.headsPerFetch * vectorBytes(problem));
+    task.tileTokens = kTileTokens;
+    while (task.tileTokens > greater(fitting, kFewestTileTokens)) task.tileTokens /= 2;
+    schedule.tasks.push_back(task);
+  }
 }
 
-void addTasks(const Problem& problem, const Request& request, int threads, std::vector<DivisibleTask>& tasks) {
-  const Int64 allRows = Int64{request.qLen} * problem.group;
-  for (Int64 firstRow = 0; firstRow < allRows; firstRow += kMaxRowsPerHead) {
-    const int rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, allRows - firstRow));
-    const Reach reach = reachOf(problem, request, static_cast<int>(firstRow / problem.group),
-                                static_cast<int>((firstRow + rows - 1) / problem.group));
-    const int band = headsPerTask(problem, roundUp(rows, kQuad), threads);
-    for (int head = 0; head < problem.kvHeads; head += band) {
-      const int heads = lesser(band, problem.kvHeads - head);
-      tasks.push_back(divisible(problem, {request, reach, head, heads, firstRow, rows, 0, 0}));
+// A request with a whole task of rows has nothing to gain. Company would change the bits of a batch-invariant one.
+bool sharesPrefix(const Problem& problem, const Request& request) {
+  return problem.cache.sharedPrefix > 0 && problem.batch > 1 && !problem.batchInvariant && !listsTokens(problem) &&
+         request.qLen > 0 && Int64{request.qLen} * problem.group < kMaxRowsPerHead;
+}
+
+TokenSet prefixTokens(const Problem& problem, const Request& request) {
+  return TokenSet::of(problem, request, 0, request.qLen - 1).within(0, problem.cache.sharedPrefix);
+}
+
+// The tokens of both, if one set can hold them and no others.
+std::optional<TokenSet> unite(const TokenSet& a, const TokenSet& b) {
+  const bool aHasSinks = a.sinkEnd > a.sinkBegin, bHasSinks = b.sinkEnd > b.sinkBegin;
+  if (a.end != b.end || (aHasSinks && bHasSinks && a.sinkBegin != b.sinkBegin)) return std::nullopt;
+  TokenSet both = aHasSinks ? a : b;
+  both.begin = lesser(a.begin, b.begin);
+  both.sinkBegin = lesser(both.sinkBegin, both.begin);
+  both.sinkEnd = lesser(aHasSinks && bHasSinks ? greater(a.sinkEnd, b.sinkEnd) : both.sinkEnd, both.begin);
+  both.commonBegin = greater(a.commonBegin, b.commonBegin);
+  both.commonEnd = lesser(a.commonEnd, b.commonEnd);
+  return both;
+}
+
+void addPrefixTasks(const Problem& problem, int threads, SharedPrefix& prefix) {
+  const auto count = static_cast<Int64>(prefix.rows.size());
+  for (Int64 next = 0; next < count;) {
+    DivisibleTask task{};
+    task.request = prefix.rows[next].request;
+    task.tokens = prefixTokens(problem, task.request);
+    task.firstRow = task.firstSharedRow = next;
+    for (; next < count && task.rows < kMaxRowsPerHead; ++next, ++task.rows) {
+      const std::optional<TokenSet> united = unite(task.tokens, prefixTokens(problem, prefix.rows[next].request));
+      if (!united) break;
+      task.tokens = *united;
     }
+    addTasks(problem, task, threads, prefix.schedule);
+  }
+}
+
+void addRequest(const Problem& problem, const Request& request, int threads, Schedules& schedules) {
+  const Int64 allRows = Int64{request.qLen} * problem.group;
+  const bool shares = sharesPrefix(problem, request) && prefixTokens(problem, request).size() > 0;
+  std::vector<Row>& sharedRows = schedules.prefix.rows;
+  DivisibleTask task{};
+  task.request = request;
+  task.firstSharedRow = shares ? static_cast<Int64>(sharedRows.size()) : kNotShared;
+  for (int row = 0; shares && row < allRows; ++row) {
+    sharedRows.push_back({request, row / problem.group, row % problem.group});
+  }
+
+  for (; task.firstRow < allRows; task.firstRow += task.rows) {
+    const Int64 firstQuery = task.firstRow / problem.group;
+    const Int64 endRow = listsTokens(problem) ? (firstQuery + 1) * problem.group : allRows;
+    task.rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, endRow - task.firstRow));
+    task.tokens = TokenSet::of(problem, request, static_cast<int>(firstQuery),
+                               static_cast<int>((task.firstRow + task.rows - 1) / problem.group));
+    if (shares) task.tokens = task.tokens.within(problem.cache.sharedPrefix, kMaxTokens);
+    addTasks(problem, task, threads, schedules.requests);
   }
 }
 
 // Reading a channel costs about as much as multiplying it with two quads of rows.
 double costOf(const Problem& problem, const Task& task) {
-  const int work = task.heads * (problem.dim + problem.valueDim) * (task.paddedRows() / kQuad + 2);
-  return static_cast<double>(task.tokens() + kOverheadTokens) * work / 32;
+  const int work = task.heads * (problem.dim + problem.valueDim) * (task.quads() + 2);
+  return static_cast<double>(task.tokens.size() + kOverheadTokens) * work / 32;
 }
 
 // Where on the line each share but the last ends. A round gives every thread an equal share of half of what is left.
@@ -95,18 +151,7 @@ void endShare(Schedule& schedule) {
   if (schedule.pieces.size() > begin) schedule.shareEnds.push_back(schedule.pieces.size());
 }
 
-}  // namespace
-
-int DivisibleTask::partBegin(int part) const {
-  const Int64 tiles = ceilDiv(tokens(), kTileTokens);
-  return static_cast<int>(lesser<Int64>(tiles * part / parts * kTileTokens, tokens()));
-}
-
-Schedule makeSchedule(const Problem& problem, int threads) {
-  Schedule schedule;
-  for (int index = 0; index < problem.batch; ++index) {
-    addTasks(problem, loadRequest(problem, index), threads, schedule.tasks);
-  }
+void cutIntoShares(const Problem& problem, int threads, Schedule& schedule) {
   double total = 0;
   for (const Task& task : schedule.tasks) {
     total += costOf(problem, task);
@@ -130,7 +175,23 @@ Schedule makeSchedule(const Problem& problem, int threads) {
     start += cost;
   }
   endShare(schedule);
-  return schedule;
+}
+
+}  // namespace
+
+int DivisibleTask::partBegin(int part) const {
+  const Int64 tiles = ceilDiv(tokens.size(), kTileTokens);
+  return static_cast<int>(lesser<Int64>(tiles * part / parts * kTileTokens, tokens.size()));
+}
+
+Schedules makeSchedules(const Problem& problem, int threads) {
+  Schedules schedules;
+  for (int index = 0; index < problem.batch; ++index)
+    addRequest(problem, loadRequest(problem, index), threads, schedules);
+  addPrefixTasks(problem, threads, schedules.prefix);
+  cutIntoShares(problem, threads, schedules.prefix.schedule);
+  cutIntoShares(problem, threads, schedules.requests);
+  return schedules;
 }
 
 }  // namespace xqa::detail::cpu

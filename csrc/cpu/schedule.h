@@ -9,8 +9,13 @@
 
 namespace xqa::detail::cpu {
 
+constexpr Int64 kNotShared = -1;
+
 // A task with the places where it may be cut. Between two of them lies a part.
 struct DivisibleTask : Task {
+  // Of its request, whose row `r` is query token `r / group` and member `r % group`; or of SharedPrefix::rows.
+  Int64 firstRow;
+  Int64 firstSharedRow;  // where the first is among SharedPrefix::rows, or kNotShared
   int parts;
   // Where the results of a task that was cut wait for each other, to be merged in order.
   int firstPartial, partials;
@@ -33,6 +38,17 @@ struct Schedule {
   int maxRows = 0;                // of any task, over its heads and with padding
 };
 
-Schedule makeSchedule(const Problem& problem, int threads);
+// The rows that read a shared prefix together, before each request reads the rest of its tokens.
+struct SharedPrefix {
+  std::vector<Row> rows;
+  Schedule schedule;
+};
+
+struct Schedules {
+  SharedPrefix prefix;
+  Schedule requests;
+};
+
+Schedules makeSchedules(const Problem& problem, int threads);
 
 }  // namespace xqa::detail::cpu

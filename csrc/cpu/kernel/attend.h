@@ -1,19 +1,26 @@
-// The attention kernel, for any instruction set's `Math` (see vector.h).
+// The attention kernel, for any instruction set's `Math` (see readers.h).
 #pragma once
 
-#include "cpu/kernel/products.h"
+#include "cpu/kernel/side.h"
 #include "cpu/kernel/softmax.h"
 
 namespace xqa::detail::cpu {
 
 template <typename Math>
 void attend(const Problem& problem, const Task& task, int begin, int end, Scratch& scratch, const Partial& partial) {
-  const int headFloats = task.paddedRows() * roundUp(problem.valueDim, kChannelStep);
+  const Cache& cache = problem.cache;
+  const int headFloats = task.paddedRows() * padded(problem.valueDim);
   __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
 
-  Products<Math> products(problem, task, scratch);
+  Side<Math> keys(cache.k, problem.dim, task, scratch), values(cache.v, problem.valueDim, task, scratch);
+  const bool scoresValues = problem.qv.data != nullptr;
+  keys.packQueries(queryStride(problem), 0);
+  if (scoresValues) values.packQueries(queryStride(problem), padded(problem.dim));
+  // With this little arithmetic the prefetcher outruns memory and loses some lines, so they are asked for again.
+  const bool refetchesValues = task.quads() == 1 && !traitsOf(cache.v.type).isNarrow();
+
   Softmax<Math> softmax(problem, task, scratch);
-  const int steps = task.headsPerFetch * (products.prefetchSteps(task.tileTokens) + softmax.prefetchSteps());
+  const int steps = keys.prefetchSteps() + softmax.prefetchSteps() + values.prefetchSteps() * (scoresValues ? 2 : 1);
   PageWarmer pages(scratch, begin, end);
   Tile tiles[2];
   tiles[0].locateTokens(problem, task, begin, end);
@@ -22,28 +29,29 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
     const Tile& tile = tiles[current];
     Tile& next = tiles[current ^ 1];
     next.locateTokens(problem, task, tile.first + tile.count, end);
+    if (!tile.readsAny) continue;
     if (next.count > 0) pages.cover(problem, task, next.first + next.count);
     softmax.startTile(tile);
 
     for (int first = 0; first < task.heads; first += task.headsPerFetch) {
       const int after = first + task.headsPerFetch;
       const bool last = after == task.heads;
-      ChunkList chunks(scratch);
-      listRanges(problem, task, last ? next : tile, last ? 0 : after, chunks);
-      Prefetcher prefetcher = chunks.spreadOver(steps);
+      Prefetcher prefetcher =
+          prefetcherFor(problem, task, last ? next : tile, last ? 0 : after, task.headsPerFetch * steps, scratch);
       for (int head = first; head < after; ++head) {
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
-        products.score(tile, head, prefetcher);
+        keys.locate(tile, head);
+        values.locate(tile, head);
+        keys.score(problem.scale, false, refetchesValues ? &values : nullptr, prefetcher);
+        if (scoresValues) values.score(problem.scale, true, nullptr, prefetcher);
         softmax.update(tile, head, decay, prefetcher);
-        products.accumulate(tile, decay, partial.out + head * headFloats, prefetcher);
+        values.weigh(decay, partial.out + head * headFloats, prefetcher);
       }
     }
   }
 
   softmax.finish(partial);
-  for (int index = 0; index < task.heads * headFloats; index += 2 * Math::kLanes) {
-    Math::restoreOrder(partial.out + index);
-  }
+  values.restore(partial.out);
 }
 
 }  // namespace xqa::detail::cpu

@@ -1,6 +1,7 @@
+#include <immintrin.h>
+
 #include "cpu/kernel/attend.h"
 #include "cpu/kernel/rows.h"
-#include "cpu/kernel/x86.h"
 
 namespace xqa::detail::cpu {
 namespace {
@@ -8,8 +9,9 @@ namespace {
 struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int __attribute__((vector_size(32)));
-  using Shorts = uint16_t __attribute__((vector_size(16)));
+  using Shorts = uint16_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8, kRegisters = 16;
+  static constexpr bool kWidens = true;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static XQA_INLINE Floats splat(const void* address) { return _mm256_set1_ps(load<float>(address)); }
@@ -17,21 +19,41 @@ struct Avx2 {
     return _mm256_castpd_ps(_mm256_set1_pd(load<double>(address)));
   }
 
-  template <Element kType>
-  static XQA_INLINE Floats widen(const char* from) {
-    if constexpr (kType == Element::kFloat32) {
-      return load<Floats>(from);
-    } else if constexpr (kType == Element::kFloat16) {
-      return _mm256_cvtph_ps(load<__m128i>(from));
-    } else if constexpr (kType == Element::kBFloat16) {
-      return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16));
-    } else if constexpr (kType == Element::kInt8) {
-      return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int64>(from))));
-    } else {
-      const auto extended = bitCast<Shorts>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<Int64>(from))));
-      return _mm256_cvtph_ps(bitCast<__m128i>(float8AsFloat16(extended))) * kFloat8OverFloat16;
-    }
+  static XQA_INLINE Shorts extendBytes(const char* from) {
+    return bitCast<Shorts>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
   }
+  static XQA_INLINE void widenHalves(Shorts halves, Floats* floats) {
+    floats[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(bitCast<__m256i>(halves)));
+    floats[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(bitCast<__m256i>(halves), 1));
+  }
+  static XQA_INLINE Floats widenBytes(const char* from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int64>(from))));
+  }
+
+  // Each code picks its magnitude out of a vector of all eight, which the token scale has picked. The code is then
+  // XORed into the top bits: that sets the sign, and takes out the three bits that the entry has XORed in.
+  template <Element kType, Scaling kScaling>
+  struct Nibbles : Reader {
+    struct Entry {
+      Ints values;
+      Entry() = default;
+      XQA_RARE explicit Entry(float scale) : values{} {
+        for (int code = 0; code < 8; ++code) {
+          values[code] = bitCast<int>(Format<kType>::widen(code) * scale) ^ code << 28;
+        }
+      }
+    };
+    static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
+    static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+      constexpr Ints kShifts{0, 4, 8, 12, 16, 20, 24, 28};
+      const unsigned scale = kScaling == Scaling::kByte ? at.scaleCode(0) : 0;
+      const auto values = bitCast<__m256i>(static_cast<const Entry*>(at.table)[scale].values);
+      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const auto codes = bitCast<__m256i>(bitCast<Ints>(splat(at.data + 4 * vector)) >> kShifts);
+        operands[vector] = bitCast<Floats>(_mm256_permutevar8x32_epi32(values, codes) ^ _mm256_slli_epi32(codes, 28));
+      }
+    }
+  };
 };
 
 }  // namespace

@@ -6,72 +6,124 @@
 namespace xqa::detail::cpu {
 namespace {
 
-// The low and high bytes of the bfloat16 that equals each 7-bit magnitude of an 8-bit type.
-struct alignas(kCacheLine) WideningTable {
-  uint8_t low[128], high[128];
+using BFloat16 = Format<Element::kBFloat16>;
+using Floats = Avx512::Floats;
+
+// Looks up the low and the high byte of each 7-bit magnitude's bfloat16.
+template <Element kType>
+struct Bytes : Reader {
+  struct alignas(kCacheLine) Table {
+    uint8_t low[128], high[128];
+    XQA_RARE Table() : low{}, high{} {
+      for (unsigned code = 0; code < 128; ++code) {
+        const unsigned bits = BFloat16::narrow(Format<kType>::widen(code));
+        low[code] = bits % 256;
+        high[code] = bits / 256;
+      }
+    }
+  };
+  static const void* table(Element /*scaleType*/) {
+    static const Table table;
+    return &table;
+  }
+  static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+    constexpr bool kTwosComplement = kType == Element::kInt8;
+    const Table& table = *static_cast<const Table*>(at.table);
+    // Ordered so that unpacking within 128-bit lanes leaves the channels in order.
+    const __m512i codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), load<__m512i>(at.data));
+    const __m512i magnitudes = kTwosComplement ? _mm512_abs_epi8(codes) : codes;
+    const __m512i low = lookUp(table.low, magnitudes);
+    __m512i high = lookUp(table.high, magnitudes);
+    // 128 is past the table, and finds the entry for 0.
+    if (kTwosComplement) high = _mm512_mask_set1_epi8(high, _mm512_movepi8_mask(magnitudes), 0x43);
+    high |= codes & _mm512_set1_epi8(-128);
+    operands[0] = bitCast<Floats>(_mm512_unpacklo_epi8(low, high));
+    operands[1] = bitCast<Floats>(_mm512_unpackhi_epi8(low, high));
+  }
+  static XQA_INLINE __m512i lookUp(const uint8_t* table, __m512i indices) {
+    return _mm512_permutex2var_epi8(load<__m512i>(table), indices, load<__m512i>(table + 64));
+  }
 };
 
-constexpr WideningTable wideningTable(Element type) {
-  WideningTable table{};
-  for (int code = 1; code < 128; ++code) {
-    int significand = code, exponent = 0;
-    if (type == Element::kFloat8E4M3) {
-      significand = code < 8 ? code : 8 + code % 8;
-      exponent = greater(code / 8, 1) - 10;
+// Each code picks its value out of the sixteen that its group's token scale has picked.
+template <Element kType, Scaling kScaling>
+struct Nibbles : Reader {
+  struct alignas(32) Entry {
+    uint16_t values[16];
+    Entry() = default;
+    XQA_RARE explicit Entry(float scale) : values{} {
+      for (int code = 0; code < 16; ++code) values[code] = BFloat16::narrow(Format<kType>::widen(code) * scale);
     }
-    for (; significand < 128; significand *= 2) --exponent;
-    const int bits = type == Element::kFloat8E4M3 && code == 127 ? 0x7fc0 : (exponent + 134) * 128 + significand - 128;
-    table.low[code] = bits % 256;
-    table.high[code] = bits / 256;
+  };
+  static constexpr int kVectors = 1;
+  static constexpr bool kInOrder = false;
+  static constexpr int channelAt(int place) { return place % 8 * 4 + place / 8; }
+  static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
+  static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+    const auto* entries = static_cast<const Entry*>(at.table);
+    constexpr Int64 kFours = 0x0004000400040004, kSecondGroup = 0x0010001000100010;
+    const __m512i shifts = _mm512_setr_epi64(0, 0, kFours, kFours, 2 * kFours, 2 * kFours, 3 * kFours, 3 * kFours);
+    __m512i codes = _mm512_srlv_epi16(_mm512_broadcast_i32x4(load<__m128i>(at.data)), shifts), values;
+    if constexpr (kScaling == Scaling::kNone) {
+      values = _mm512_broadcast_i64x4(load<__m256i>(entries));
+    } else {
+      codes = (codes & _mm512_set1_epi16(15)) | _mm512_setr4_epi64(0, kSecondGroup, 0, kSecondGroup);
+      values = _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(entries + at.scaleCode(0))),
+                                  load<__m256i>(entries + at.scaleCode(kScaleStep)), 1);
+    }
+    operands[0] = bitCast<Floats>(_mm512_permutexvar_epi16(codes, values));
   }
-  return table;
-}
+};
+
+// Another reader's operands, which are in order, times token scales that leave them exact.
+template <typename Unscaled>
+struct ExactlyScaled : Unscaled {
+  static constexpr int kMostQuads = 0;
+  static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+    Unscaled::read(at, operands);
+    XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
+      const auto scale = [&](int group) { return Avx512::splat(at.scaleValues + at.scaleCode(group * kScaleStep)); };
+      const Floats scales = _mm512_mask_mov_ps(scale(2 * vector), 0xff00, scale(2 * vector + 1));
+      const auto pairs = bitCast<Avx512::Ints>(operands[vector]);
+      const auto even = bitCast<__m512i>(bitCast<Floats>(pairs << 16) * scales);
+      const auto odd = bitCast<__m512i>(bitCast<Floats>(pairs & ~0xffff) * scales);
+      operands[vector] = bitCast<Floats>(_mm512_srli_epi32(even, 16) | (odd & _mm512_set1_epi32(~0xffff)));
+    }
+  }
+};
 
 struct BFloat16Math : Avx512 {
   static constexpr Element kOperand = Element::kBFloat16;
-  static constexpr int kWidenStep = 64;
 
   static XQA_INLINE Floats multiplyAdd(Floats a, Floats b, Floats sum) {
     return _mm512_dpbf16_ps(sum, bitCast<__m512bh>(a), bitCast<__m512bh>(b));
   }
 
-  static XQA_INLINE void storeOperands(char* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+  static XQA_INLINE void storeOperands(char* to, Floats low, Floats high) { store(to, _mm512_cvtne2ps_pbh(high, low)); }
 
-  template <Element kType>
-  static XQA_INLINE void widenOperands(const char* from, char* to) {
-    if constexpr (bytesOf(kType) == 1) {
-      static constexpr WideningTable kTable = wideningTable(kType);
-      // Ordered so that unpacking within 128-bit lanes leaves the channels in order.
-      const __m512i codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), load<__m512i>(from));
-      const __m512i magnitudes = kType == Element::kInt8 ? _mm512_abs_epi8(codes) : codes;
-      const __m512i low = lookUp(kTable.low, magnitudes);
-      __m512i high = lookUp(kTable.high, magnitudes);
-      if constexpr (kType == Element::kInt8) {  // 128 is past the table
-        high = _mm512_mask_set1_epi8(high, _mm512_movepi8_mask(magnitudes), 0x43);
-      }
-      high |= codes & _mm512_set1_epi8(-128);
-      store(to, _mm512_unpacklo_epi8(low, high));
-      store(to + sizeof(Floats), _mm512_unpackhi_epi8(low, high));
+  static XQA_INLINE void mixTokens(const Floats* tokens, Floats* mixed) {
+    const auto first = bitCast<__m512i>(tokens[0]), second = bitCast<__m512i>(tokens[1]);
+    mixed[0] = bitCast<Floats>(_mm512_unpacklo_epi16(first, second));
+    mixed[1] = bitCast<Floats>(_mm512_unpackhi_epi16(first, second));
+  }
+  static constexpr int mixedPlace(int place) { return place % 8 / 4 * kLanes + place / 8 * 4 + place % 4; }
+
+  // fitsBFloat16 in isa.cpp keeps the rest away.
+  template <Element kType, Scaling kScaling>
+  static constexpr auto reader() {
+    constexpr FormatTraits kTraits = Format<kType>::kTraits;
+    if constexpr (kType == kOperand) {
+      return Operands<BFloat16Math, 1>{};
+    } else if constexpr (!kTraits.isNarrow() || kScaling == Scaling::kFloat) {
+      return;
+    } else if constexpr (kTraits.bits == 4) {
+      return Nibbles<kType, kScaling>{};
+    } else if constexpr (kScaling == Scaling::kByte) {
+      return ExactlyScaled<Bytes<kType>>{};
     } else {
-      __builtin_memcpy(to, from, 2 * sizeof(Floats));
+      static_assert(kTraits.bits == 8);
+      return Bytes<kType>{};
     }
-  }
-
-  static XQA_INLINE void loadValues(const char* const* tokens, Int64 offset, Floats* values) {
-    const auto first = load<__m512i>(tokens[0] + offset), second = load<__m512i>(tokens[1] + offset);
-    values[0] = _mm512_castsi512_ps(_mm512_unpacklo_epi16(first, second));
-    values[1] = _mm512_castsi512_ps(_mm512_unpackhi_epi16(first, second));
-  }
-
-  static XQA_INLINE void restoreOrder(float* channels) {
-    const auto low = load<__m512i>(channels), high = load<__m512i>(channels + kLanes);
-    store(channels, _mm512_permutex2var_epi64(low, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), high));
-    store(channels + kLanes, _mm512_permutex2var_epi64(low, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), high));
-  }
-
- private:
-  static XQA_INLINE __m512i lookUp(const uint8_t* table, __m512i indices) {
-    return _mm512_permutex2var_epi8(load<__m512i>(table), indices, load<__m512i>(table + 64));
   }
 };
 

@@ -9,6 +9,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int __attribute__((vector_size(16)));
   static constexpr int kLanes = 4, kRegisters = 16;
+  static constexpr bool kWidens = false;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
   static XQA_INLINE Floats splat(const void* address) {
@@ -18,19 +19,8 @@ struct Portable {
   static XQA_INLINE Floats splatSpan(const void* address) { return splat(address); }
 };
 
-struct PortableMath : Float32Math<Portable> {
-  static constexpr int kWidenStep = 16;
-
-  // A loop, for the compiler to vectorise.
-  template <Element kType>
-  static XQA_INLINE void widenOperands(const char* __restrict from, char* __restrict to) {
-#pragma GCC unroll 1
-    for (int i = 0; i < kWidenStep; ++i) store(to + i * kWord, loadElement<kType>(from + i * bytesOf(kType)));
-  }
-};
-
 }  // namespace
 
-const Kernels kPortableKernels{attend<PortableMath>, readRow<Portable>, writeRow<Portable>};
+const Kernels kPortableKernels{attend<Float32Math<Portable>>, readRow<Portable>, writeRow<Portable>};
 
 }  // namespace xqa::detail::cpu

@@ -1,164 +1,77 @@
-// The two matrix products, for one KV head and one tile.
+// The inner loops of the two matrix products, for one KV head and one tile.
 //
 // Scores and weights are [quad][kTileTokens / kSpan] vectors, each of a quad of rows by kSpan tokens.
+// Every loop steps the prefetcher about once for each kSums multiplications.
 #pragma once
 
 #include "cpu/kernel/prefetch.h"
-#include "cpu/kernel/vector.h"
+#include "cpu/kernel/readers.h"
 
 namespace xqa::detail::cpu {
 
+// Channels [first, end) of a tile's keys or values: a whole number of reads.
+struct Stretch {
+  const char* const* vectors;  // for each token, where its channel 0 is or would be
+  const char* const* scales;
+  const Int64* scaleOffsets;
+  const float* scaleValues;
+  const void* table;
+  unsigned first, end;
+  unsigned tokens;
+  BlockOrder order;
+};
+
+// Where the dot products of a quad of rows go.
+struct Scores {
+  float* scores;
+  const float* factors;  // for each token
+  bool adds;             // to those of earlier channels
+};
+
+// What the weighted values are added to: out = out * decay + weights x values.
+struct Sums {
+  const char* weights;
+  const float* decay;  // a vector for each quad
+  float* out;
+  int stride, quads;
+};
+
 template <typename Math>
-class Products {
+struct Products {
+  using V = Vector<Math>;
   using Floats = typename Math::Floats;
-  static constexpr int kLanes = Math::kLanes, kSpan = kLanes / kQuad;
-  static constexpr int kOperandBytes = bytesOf(Math::kOperand), kPerWord = kWord / kOperandBytes;
-  static constexpr int kSums = Math::kRegisters / 2;    // vectors that a product keeps in registers
-  static constexpr int kSlab = kSums / kQuad * kLanes;  // value channels in one pass over a tile
-  static constexpr int kSpanBytes = kSpan * kWord;
-  static constexpr int kQuadScores = kQuad * kTileTokens;
-  static constexpr int kTokensPerStagingStep = 4;
-  static_assert(kStagedChannels % kSlab == 0 && kStagedChannels % Math::kWidenStep == 0);
+  static constexpr int kLanes = Math::kLanes, kSpan = kLanes / kQuad, kSpanBytes = kSpan * kWord;
+  static constexpr int kOperandBytes = Format<Math::kOperand>::kTraits.bytesFor(1), kPerWord = kWord / kOperandBytes;
+  static constexpr int kSpanChannels = kSpan * kPerWord, kVectorChannels = kLanes * kPerWord;
+  static constexpr int kSums = Math::kRegisters / 2;  // vectors that a product keeps in registers
+  static constexpr int kSlab = kSums / kQuad;         // vectors of each row's channels in one pass over a tile
 
- public:
-  XQA_INLINE Products(const Problem& problem, const Task& task, Scratch& scratch)
-      : scratch_(scratch),
-        cache_(problem.cache),
-        order_(cache_.k, problem.dim * bytesOf(cache_.type)),
-        firstHead_(task.firstHead),
-        quads_(task.paddedRows() / kQuad),
-        dim_(problem.dim),
-        valueDim_(problem.valueDim),
-        steps_(ceilDiv(dim_, kSpan * kPerWord)),
-        stageKeys_(cache_.type != Math::kOperand || dim_ % (kSpan * kPerWord) != 0),
-        stageValues_(cache_.type != Math::kOperand || valueDim_ % (2 * kLanes) != 0),
-        refetchValues_(quads_ == 1 && bytesOf(cache_.type) > 1) {
-    packQueries(task.heads * task.paddedRows());
+  static XQA_INLINE void put(const Scores& to, unsigned token, const Floats* spans) {
+    Floats scores = V::transposeSums(spans) * Math::splatSpan(to.factors + token);
+    if (to.adds) scores += load<Floats>(to.scores + token * kQuad);
+    store(to.scores + token * kQuad, scores);
   }
 
-  // How often one head's products step the prefetcher in a whole tile.
-  XQA_INLINE int prefetchSteps(int tokens) const {
-    const int scoreBlocks = quads_ / 2 * tokens / (kSums / 2) + quads_ % 2 * tokens / kBlockTokens;
-    const int valuePasses = ceilDiv(valueDim_, kSlab) * quads_;
-    const int stagingPasses = stageKeys_ * (dim_ / Math::kWidenStep) + stageValues_ * (valueDim_ / Math::kWidenStep);
-    return scoreBlocks * steps_ + valuePasses * tokens / kPerWord + stagingPasses * tokens / kTokensPerStagingStep;
-  }
-
-  // scores = queries x keys. It also finds the values, for the `accumulate` that follows.
-  void score(const Tile& tile, int head, Prefetcher& prefetcher) {
-    const char* keys[kTileTokens + kBlockTokens];
-    tile.address(cache_.k, firstHead_ + head, keys);
-    tile.address(cache_.v, firstHead_ + head, values_);
-    const float* queries = scratch_.packedQueries + head * quads_ * steps_ * kLanes;
-
-    for (int done = 0; done < tile.paddedCount; done += kBlockTokens) {
-      const int token = order_.next(done, tile.paddedCount);
-      if (refetchValues_) prefetchBlock(values_ + token, valueDim_ * bytesOf(cache_.type));
-      if (stageKeys_) stage(keys + token, kBlockTokens, 0, dim_, keys + token, prefetcher);
-      for (int quad = 0; quad < quads_; quad += 2) {
-        const float* quadQueries = queries + quad * steps_ * kLanes;
-        float* scores = scratch_.scores + quad * kQuadScores + token * kQuad;
-        if (quad + 1 == quads_) {
-          scoreBlock<1, kBlockTokens>(quadQueries, keys + token, scores, prefetcher);
-          continue;
-        }
-        for (int part = 0; part < kBlockTokens; part += kSums / 2) {
-          scoreBlock<2, kSums / 2>(quadQueries, keys + token + part, scores + part * kQuad, prefetcher);
-        }
+  // For a block of keys that lie in memory as operands, and `quads` quads. The queries are [pair of quads][span][quad]
+  // vectors, and each span of a key is broadcast against them, which leaves only a span's lanes to add up.
+  static void scoreOperands(const char* const* keys, const Stretch& stretch, unsigned token, const float* queries,
+                            int dim, int quads, Scores to, Prefetcher& prefetcher) {
+    for (; quads >= 2; quads -= 2, queries += 2 * kQuad * dim / kPerWord, to.scores += 2 * kQuadScores) {
+      for (int part = 0; part < kBlockTokens; part += kSums / 2) {
+        scoreSpans<2, kSums / 2>(keys + part, stretch, token + part, queries, to, prefetcher);
       }
     }
+    if (quads == 1) scoreSpans<1, kBlockTokens>(keys, stretch, token, queries, to, prefetcher);
   }
 
-  // out = out * decay + weights x values, where `decay` has a vector for each quad
-  void accumulate(const Tile& tile, const Floats* decay, float* out, Prefetcher& prefetcher) {
-    const char* staged[kTileTokens];
-    const int outStride = roundUp(valueDim_, kChannelStep);
-
-    for (int channel = 0; channel < valueDim_; channel += kSlab) {
-      const int channels = lesser(kSlab, valueDim_ - channel), intoStaged = channel % kStagedChannels;
-      if (stageValues_ && intoStaged == 0) {
-        stage(values_, tile.paddedCount, channel, lesser(kStagedChannels, valueDim_ - channel), staged, prefetcher);
-      }
-      const Slab slab{stageValues_ ? staged : values_, (stageValues_ ? intoStaged : channel) * kOperandBytes,
-                      tile.paddedCount};
-      for (int quad = 0; quad < quads_; ++quad) {
-        float* quadOut = out + quad * kQuad * outStride + channel;
-        if (channels > 2 * kLanes) {
-          accumulateBlock<kSlab / kLanes>(slab, quad, decay + quad, quadOut, outStride, prefetcher);
-        } else {
-          accumulateBlock<2>(slab, quad, decay + quad, quadOut, outStride, prefetcher);
-        }
-      }
-    }
-  }
-
- private:
-  struct Slab {
-    const char* const* tokens;
-    Int64 offset;
-    int count;
-  };
-
-  // Into [pair of quads][step][quad] vectors, each of a quad of rows by a span of words.
-  void packQueries(int rows) {
-    const int stride = roundUp(dim_, kChannelStep), steps = steps_;
-    for (int row = 0; row < rows; ++row) {
-      char operands[kMaxHeadDim * kOperandBytes];
-      for (int channel = 0; channel < stride; channel += kLanes) {
-        Math::storeOperands(operands + channel * kOperandBytes,
-                            load<Floats>(scratch_.queries + row * stride + channel));
-      }
-      const int quad = row / kQuad, place = quad % quads_ % 2;
-      const int together = quad % quads_ - place + 1 < quads_ ? 2 : 1;
-      float* packed = scratch_.packedQueries + ((quad - place) * steps + place) * kLanes + row % kQuad * kSpan;
-      for (int step = 0; step < steps; ++step) {
-        __builtin_memcpy(packed + step * together * kLanes, operands + step * kSpanBytes, kSpanBytes);
-      }
-    }
-  }
-
-  // Copies some channels of each token into scratch as zero-padded operands, and gives the copies' addresses.
-  void stage(const char* const* tokens, int count, int firstChannel, int channels, const char** staged,
-             Prefetcher& shared) {
-    char* const copies = reinterpret_cast<char*>(scratch_.staged);
-    const int padded = roundUp(channels, greater(Math::kWidenStep, 2 * kLanes));
-    const Int64 stride = padded * kOperandBytes;
-    withElement(cache_.type, [=, &shared, order = order_](auto tag) {
-      constexpr Element kType = decltype(tag)::kType;
-      constexpr int kBytes = bytesOf(kType), kStep = Math::kWidenStep;
-      Prefetcher prefetcher = shared;
-      int channel = 0;
-      for (; channel + kStep <= channels; channel += kStep) {
-        const Int64 offset = (firstChannel + channel) * kBytes;
-        for (int done = 0; done < count; done += kBlockTokens) {
-          const Int64 block = order.next(done, count);
-          char* to = copies + block * stride + channel * kOperandBytes;
-          XQA_UNROLL for (int token = 0; token < kBlockTokens; ++token, to += stride) {
-            if (token % kTokensPerStagingStep == 0) prefetcher.step();
-            Math::template widenOperands<kType>(tokens[block + token] + offset, to);
-          }
-        }
-      }
-      shared = prefetcher;
-      for (; channel < padded; channel += kStep) {
-        const Int64 offset = (firstChannel + channel) * kBytes, bytes = (channels - channel) * kBytes;
-        char rest[kStep * kBytes] = {};
-        for (int token = 0; token < count; ++token) {
-          if (bytes > 0) __builtin_memcpy(rest, tokens[token] + offset, bytes);
-          Math::template widenOperands<kType>(rest, copies + token * stride + channel * kOperandBytes);
-        }
-      }
-    });
-    for (int token = 0; token < count; ++token) staged[token] = copies + token * stride;
-  }
-
-  // Each key is broadcast a span at a time against a quad of rows, which leaves only a span's lanes to add up.
   template <int kQuads, int kTokens>
-  XQA_INLINE void scoreBlock(const float* queries, const char* const* keys, float* scores, Prefetcher& shared) const {
+  static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, unsigned first,
+                                    const float* queries, Scores to, Prefetcher& shared) {
     Prefetcher prefetcher = shared;
     Floats sums[kQuads][kTokens] = {};
     // One counter indexes everything, or the keys' addresses would not all fit in registers.
-    Int64 offset = steps_ * kSpanBytes;
+    const Int64 last = stretch.first * kOperandBytes;
+    Int64 offset = stretch.end * kOperandBytes;
     do {
       offset -= kSpanBytes;
       prefetcher.step();
@@ -172,57 +85,199 @@ class Products {
           sums[quad][token] = Math::multiplyAdd(query[quad], key, sums[quad][token]);
         }
       }
-    } while (offset != 0);
+    } while (offset != last);
     shared = prefetcher;
-    XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
-        store(scores + quad * kQuadScores + token * kQuad, Vector<Math>::transposeSums(sums[quad] + token));
-      }
+    XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad, to.scores += kQuadScores) {
+      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) put(to, first + token, sums[quad] + token);
     }
   }
 
-  template <int kVectors>
-  XQA_INLINE void accumulateBlock(const Slab& slab, int quad, const Floats* decay, float* out, int outStride,
-                                  Prefetcher& shared) {
+  // Adds kVectors * kLanes channels for one quad. `values(token, vectors)` loads them for the tokens of one word.
+  template <int kVectors, typename Values>
+  static XQA_INLINE void weigh(const Values& values, const Stretch& stretch, unsigned channel, int quad, const Sums& to,
+                               Prefetcher& shared) {
     Prefetcher prefetcher = shared;
-    const char* weights = reinterpret_cast<const char*>(scratch_.weights) + quad * kQuadScores * kOperandBytes;
+    const char* weights = to.weights + quad * kQuadScores * kOperandBytes;
     Floats sums[kQuad][kVectors] = {};
-    for (int done = 0; done < slab.count; done += kBlockTokens) {
-      const Int64 block = order_.next(done, slab.count);
+    for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
+      const Int64 block = stretch.order.next(done, stretch.tokens);
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
         prefetcher.step();
-        Floats values[kVectors];
-        XQA_UNROLL for (int vector = 0; vector < kVectors; vector += 2) {
-          Math::loadValues(slab.tokens + block + token, slab.offset + vector * kLanes * kOperandBytes, values + vector);
-        }
+        Floats vectors[kVectors];
+        values(block + token, vectors);
         XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
           const Int64 index = block * kQuad + token / kSpan * kLanes + row * kSpan + token % kSpan;
           const Floats weight = Math::splat(weights + index * kOperandBytes);
           XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            sums[row][vector] = Math::multiplyAdd(weight, values[vector], sums[row][vector]);
+            sums[row][vector] = Math::multiplyAdd(weight, vectors[vector], sums[row][vector]);
           }
         }
       }
     }
     shared = prefetcher;
-    XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
-      const Floats factor = Math::splat(reinterpret_cast<const float*>(decay) + row * kSpan);
+    float* out = to.out + quad * kQuad * to.stride + channel;
+    const Int64 stride = to.stride;
+    const float* decay = to.decay + quad * kLanes;
+    XQA_UNROLL for (int row = 0; row < kQuad; ++row, out += stride) {
+      const Floats factor = Math::splat(decay + row * kSpan);
       XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        float* address = out + row * outStride + vector * kLanes;
-        store(address, Math::fma(load<Floats>(address), factor, sums[row][vector]));
+        store(out + vector * kLanes, Math::fma(load<Floats>(out + vector * kLanes), factor, sums[row][vector]));
       }
     }
   }
 
-  Scratch& scratch_;
-  const Cache& cache_;
-  const BlockOrder order_;
-  const int firstHead_, quads_, dim_, valueDim_;
-  const int steps_;  // spans of words in a key
-  const bool stageKeys_, stageValues_;
-  // With this little arithmetic the prefetcher outruns memory and loses some lines, so they are asked for again.
-  const bool refetchValues_;
-  const char* values_[kTileTokens + kBlockTokens];
+  // For up to kChannelStep channels that ProductsOf::stageValues has left in `staged`.
+  static void weighStaged(const float* staged, const Stretch& stretch, const Sums& to, Prefetcher& prefetcher) {
+    for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes, staged += kSlab * kLanes) {
+      for (int quad = 0; quad < to.quads; ++quad) {
+        if (stretch.end - channel >= kSlab * kLanes) {
+          weigh<kSlab>(StagedValues<kSlab>{staged}, stretch, channel, quad, to, prefetcher);
+        } else {
+          weigh<2>(StagedValues<2>{staged}, stretch, channel, quad, to, prefetcher);
+        }
+      }
+    }
+  }
+
+  template <int kVectors>
+  struct StagedValues {
+    const float* staged;
+    XQA_INLINE void operator()(Int64 token, Floats* vectors) const {
+      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        vectors[vector] = load<Floats>(staged + token * (kChannelStep / kPerWord) + vector * kLanes);
+      }
+    }
+  };
+};
+
+// The loops that read the cache, once for each format. Keys and values each choose theirs.
+template <typename Math, Element kType, typename Reader>
+struct ProductsOf : Products<Math> {
+  using P = Products<Math>;
+  using Floats = typename Math::Floats;
+  using P::kLanes, P::kPerWord, P::kSlab, P::kSpan, P::kVectorChannels;
+  static constexpr int kVectors = Reader::kVectors, kChannels = kVectors * kVectorChannels;
+  static_assert(kChannelStep % kChannels == 0 && kChannels % (2 * kLanes) == 0);
+
+  static XQA_INLINE void read(const Stretch& stretch, Int64 token, uint64_t channel, Floats* operands) {
+    constexpr unsigned kBytes = Format<kType>::kTraits.bytesFor(kChannels);
+    Reader::read({stretch.vectors[token] + channel / kChannels * kBytes, stretch.scales[token],
+                  stretch.scaleOffsets + channel / kScaleStep, stretch.scaleValues, stretch.table},
+                 operands);
+  }
+
+  // For a block of keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
+  // span `s` is that of row `s ^ j`.
+  static void score(const Stretch& shared, unsigned block, const float* queries, const Scores& to,
+                    Prefetcher& sharedPrefetcher) {
+    constexpr int kTokens = P::kSums / kQuad;
+    const Stretch stretch = shared;
+    Prefetcher prefetcher = sharedPrefetcher;
+#pragma GCC unroll 1
+    for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
+      Floats sums[kTokens][kQuad] = {};
+      uint64_t channel = stretch.first;
+      do {
+        Floats keys[kTokens][kVectors];
+        XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, channel, keys[token]);
+        XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          prefetcher.step();
+          XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
+            const auto query = load<Floats>(queries + channel * (kQuad / kPerWord) + (vector * kQuad + row) * kLanes);
+            XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
+              sums[token][row] = Math::multiplyAdd(query, keys[token][vector], sums[token][row]);
+            }
+          }
+        }
+      } while ((channel += kChannels) != stretch.end);
+      Floats spans[kTokens];
+      XQA_UNROLL for (int token = 0; token < kTokens; ++token) spans[token] = P::V::gatherRows(sums[token]);
+      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) P::put(to, first + token, spans + token);
+    }
+    sharedPrefetcher = prefetcher;
+  }
+
+  // Widens a block of keys into rows of kMaxHeadDim operands.
+  static void stageKeys(const Stretch& shared, unsigned block, float* staged) {
+    const Stretch stretch = shared;
+    for (unsigned token = block; token < block + kBlockTokens; ++token, staged += kMaxHeadDim / kPerWord) {
+      for (uint64_t channel = stretch.first; channel < stretch.end; channel += kChannels) {
+        read(stretch, token, channel, reinterpret_cast<Floats*>(staged + channel / kPerWord));
+      }
+    }
+  }
+
+  template <int kCount>
+  struct Values {
+    const Stretch& stretch;
+    uint64_t channel;
+    XQA_INLINE void operator()(Int64 first, Floats* mixed) const {
+      XQA_UNROLL for (int done = 0; done < kCount * kLanes; done += kChannels) {
+        Floats operands[kPerWord][kVectors];
+        XQA_UNROLL for (int token = 0; token < kPerWord; ++token) {
+          read(stretch, first + token, channel + done, operands[token]);
+        }
+        XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector, mixed += kPerWord) {
+          const Floats tokens[] = {operands[0][vector], operands[kPerWord - 1][vector]};
+          Math::mixTokens(tokens, mixed);
+        }
+      }
+    }
+  };
+
+  static void weigh(const Stretch& shared, const Sums& to, Prefetcher& prefetcher) {
+    constexpr int kLeast = kChannels / kLanes;
+    const Stretch stretch = shared;
+    for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes) {
+      for (int quad = 0; quad < to.quads; ++quad) {
+        if (kLeast == kSlab || stretch.end - channel >= kSlab * kLanes) {
+          P::template weigh<kSlab>(Values<kSlab>{stretch, channel}, stretch, channel, quad, to, prefetcher);
+        } else {
+          P::template weigh<kLeast>(Values<kLeast>{stretch, channel}, stretch, channel, quad, to, prefetcher);
+        }
+      }
+    }
+  }
+
+  // Widens up to kChannelStep channels of every token: few enough to stay in the L1 cache.
+  static void stageValues(const Stretch& shared, float* staged) {
+    const Stretch stretch = shared;
+    for (uint64_t channel = stretch.first; channel < stretch.end; channel += kChannels, staged += kChannels) {
+      const Values<kChannels / kLanes> values{stretch, channel};
+      for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
+        const Int64 block = stretch.order.next(done, stretch.tokens);
+#pragma GCC unroll 2
+        for (Int64 token = block; token < block + kBlockTokens; token += kPerWord) {
+          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
+        }
+      }
+    }
+  }
+
+  // Gives a row of queries the order of the operands.
+  static void arrange(float* channels, int count) {
+    for (int index = 0; index < count; index += 2 * kLanes) P::V::template reorder<Arranged>(channels + index);
+  }
+
+  // Gives rows of sums the order and the size of the real values.
+  static void restore(float* channels, int count) {
+    for (int index = 0; index < count; index += 2 * kLanes) {
+      P::V::template reorder<Restored>(channels + index);
+      for (int lane = index; lane < index + 2 * kLanes; ++lane) channels[lane] *= Reader::kFactor;
+    }
+  }
+
+  struct Arranged {
+    static constexpr int source(int place) { return Reader::channelAt(place); }
+  };
+
+  struct Restored {
+    static constexpr int source(int channel) {
+      int place = 0;
+      while (Reader::channelAt(place) != channel) ++place;
+      return Math::mixedPlace(place);
+    }
+  };
 };
 
 }  // namespace xqa::detail::cpu

@@ -6,25 +6,23 @@
 namespace xqa::detail::cpu {
 
 template <typename Isa>
-void readRow(const char* __restrict from, Int64 stride, Element type, int count, float* __restrict to) {
-  withElement(type, [=](auto tag) {
-    constexpr Element kType = decltype(tag)::kType;
-    if (stride == bytesOf(kType)) {
-      for (int i = 0; i < count; ++i) to[i] = loadElement<kType>(from + i * bytesOf(kType));
-    } else {
-      for (int i = 0; i < count; ++i) to[i] = loadElement<kType>(from + i * stride);
+void readRow(const char* from, Int64 stride, Element type, int count, float* to) {
+  withFormat(type, [=](auto format) {
+    using Row = Units<decltype(format)::kType>;
+    if (stride == Row::kBytes) return Row::widen(from, count, to);
+    for (int unit = 0; unit < count / Row::kChannels; ++unit) {
+      Row::widen(from + unit * stride, Row::kChannels, to + unit * Row::kChannels);
     }
   });
 }
 
 template <typename Isa>
-void writeRow(const float* __restrict from, int count, Element type, char* __restrict to, Int64 stride) {
-  withElement(type, [=](auto tag) {
-    constexpr Element kType = decltype(tag)::kType;
-    if (stride == bytesOf(kType)) {
-      for (int i = 0; i < count; ++i) store(to + i * bytesOf(kType), Format<kType>::narrow(from[i]));
-    } else {
-      for (int i = 0; i < count; ++i) store(to + i * stride, Format<kType>::narrow(from[i]));
+void writeRow(const float* from, int count, Element type, char* to, Int64 stride) {
+  withFormat(type, [=](auto format) {
+    using Row = Units<decltype(format)::kType>;
+    if (stride == Row::kBytes) return Row::narrow(from, count, to);
+    for (int unit = 0; unit < count / Row::kChannels; ++unit) {
+      Row::narrow(from + unit * Row::kChannels, Row::kChannels, to + unit * stride);
     }
   });
 }

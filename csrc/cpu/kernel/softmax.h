@@ -1,4 +1,4 @@
-// From scores to weights: scale, softcap, ALiBi, mask, and a softmax that is updated tile by tile.
+// From scores to weights: softcap, ALiBi, mask, and a softmax that is updated tile by tile.
 #pragma once
 
 #include "cpu/kernel/prefetch.h"
@@ -12,57 +12,54 @@ class Softmax {
   using Floats = typename Math::Floats;
   using Ints = typename Math::Ints;
   static constexpr int kLanes = V::kLanes, kSpan = V::kSpan;
-  static constexpr int kQuadScores = kQuad * kTileTokens;
 
  public:
   XQA_INLINE Softmax(const Problem& problem, const Task& task, Scratch& scratch)
-      : problem_(problem), task_(task), scratch_(scratch), quads_(task.paddedRows() / kQuad) {
+      : problem_(problem), task_(task), scratch_(scratch), quads_(task.quads()) {
     for (int quad = 0; quad < task.heads * quads_; ++quad) {
       max_[quad] = V::all(-__FLT_MAX__);
       sum_[quad] = Floats{};
     }
-    describeRows();
+    if (hasAlibi()) loadSlopes();
   }
 
   XQA_INLINE int prefetchSteps() const { return quads_ * task_.tileTokens / kSpan; }
 
   // Works out what all heads share.
   void startTile(const Tile& tile) {
-    const int firstToken = task_.token(tile.first), lastToken = task_.token(tile.first + tile.count - 1);
-    masked_ = tile.count != tile.paddedCount || !task_.reach.allSee(firstToken, lastToken + 1 - firstToken);
-    if (!masked_ && !hasAlibi()) return;
-    for (int index = 0; index < tile.paddedCount; ++index) {
-      tokenPositions_[index] = positionOf(problem_, task_.request, task_.token(tile.first + index));
+    if (tile.allSeen && !hasAlibi()) return;
+    int tokens[kTileTokens], count = 0;
+    for (int index = 0; index < tile.runCount; ++index) {
+      const Run run = tile.runs[index];
+      for (int token = run.token; token < run.token + run.count; ++token) tokens[count++] = token;
     }
-    if (masked_) buildMask(tile);
+    while (count < tile.paddedCount) tokens[count++] = kNoToken;
+    for (int index = 0; index < count; ++index) {
+      tokenPositions_[index] = positionOf(problem_, task_.request, tokens[index]);
+    }
+    if (!tile.allSeen) buildMask(tokens, count);
   }
 
   // Turns the scores into weights. `decay` gets the factor by which each quad's earlier weights have shrunk.
   void update(const Tile& tile, int head, Floats* decay, Prefetcher& shared) {
     Prefetcher prefetcher = shared;
-    const float scale = problem_.scale * problem_.cache.k.scaleOf(task_.firstHead + head);
     const int count = tile.paddedCount * kQuad;
+    const bool adjusts = !tile.allSeen || hasAlibi() || problem_.softcap != 0;
     for (int quad = 0; quad < quads_; ++quad) {
       const int state = head * quads_ + quad;
       float* scores = scratch_.scores + quad * kQuadScores;
+      if (adjusts) adjustLogits(scores, count, !tile.allSeen, quad, slopes_[state]);
       Floats max = max_[state];
-      if (masked_ || hasAlibi() || problem_.softcap != 0) {
-        max = V::max(max, adjustLogits(scores, count, scale, quad, slopes_[state]));
-      } else {
-        for (int index = 0; index < count; index += kLanes) {
-          const Floats logits = load<Floats>(scores + index) * scale;
-          store(scores + index, logits);
-          max = V::max(max, logits);
-        }
+      for (int index = 0; index < count; index += 2 * kLanes) {
+        max = V::max(max, V::max(load<Floats>(scores + index), load<Floats>(scores + index + kLanes)));
       }
       max = V::spanMax(max);
 
-      char* weights = reinterpret_cast<char*>(scratch_.weights) + quad * kQuadScores * bytesOf(Math::kOperand);
       Floats sum{};
       for (int index = 0; index < count; index += kLanes) {
         prefetcher.step();
         const Floats weight = V::exp(load<Floats>(scores + index) - max);
-        Math::storeOperands(weights + index * bytesOf(Math::kOperand), weight);
+        store(scores + index, weight);
         sum += weight;
       }
       decay[quad] = V::exp(max_[state] - max);
@@ -86,70 +83,61 @@ class Softmax {
   XQA_INLINE bool hasAlibi() const { return problem_.alibiSlopes.data != nullptr; }
 
   // Padding rows repeat the last real one.
-  void describeRows() {
-    int query = static_cast<int>(task_.firstRow / problem_.group);
-    int member = static_cast<int>(task_.firstRow % problem_.group);
-    for (int row = 0; row < quads_ * kQuad; ++row) {
-      const int quad = row / kQuad, firstLane = row % kQuad * kSpan;
-      const int position = positionOf(problem_, task_.request, task_.request.prefix() + query);
-      queries_[row] = query;
+  XQA_INLINE const Row& rowAt(int index) const { return scratch_.rows[lesser(index, task_.rows - 1)]; }
+
+  void loadSlopes() {
+    for (int index = 0; index < quads_ * kQuad; ++index) {
+      const Row& row = rowAt(index);
+      const int quad = index / kQuad, firstLane = index % kQuad * kSpan;
+      const int position = Sight::of(problem_, row.request, row.query).position;
       for (int lane = firstLane; lane < firstLane + kSpan; ++lane) queryPositions_[quad][lane] = position;
-      for (int head = 0; hasAlibi() && head < task_.heads; ++head) {
-        const float slope = loadFloat(problem_.alibiSlopes, (task_.firstHead + head) * problem_.group + member);
+      for (int head = 0; head < task_.heads; ++head) {
+        const int queryHead = (task_.firstHead + head) * problem_.group + row.member;
+        const float slope = loadFloat(problem_.alibiSlopes, row.request.index, queryHead);
         for (int lane = firstLane; lane < firstLane + kSpan; ++lane) slopes_[head * quads_ + quad][lane] = slope;
       }
-      if (row + 1 < task_.rows && ++member == problem_.group) {
-        member = 0;
-        ++query;
-      }
     }
   }
 
-  void buildMask(const Tile& tile) {
+  void buildMask(const int* tokens, int count) {
     int visible[kTileTokens];
-    for (int row = 0; row < quads_ * kQuad; ++row) {
-      if (row == 0 || queries_[row] != queries_[row - 1]) {
-        const int position = queryPositions_[row / kQuad][row % kQuad * kSpan];
-        for (int index = 0; index < tile.paddedCount; ++index) {
-          const int token = task_.token(tile.first + index), distance = position - tokenPositions_[index];
-          visible[index] = index < tile.count && sees(problem_, task_.request, queries_[row], token, distance);
+    for (int index = 0; index < quads_ * kQuad; ++index) {
+      const Row& row = rowAt(index);
+      if (index == 0 || (index < task_.rows && row.member == 0)) {
+        const Sight sight = Sight::of(problem_, row.request, row.query);
+        for (int token = 0; token < count; ++token) {
+          visible[token] = sight.sees(problem_, row.request, tokens[token], tokenPositions_[token]);
         }
       }
-      int* mask = scratch_.visible + row / kQuad * kQuadScores + row % kQuad * kSpan;
-      for (int index = 0; index < tile.paddedCount; index += kSpan) {
-        __builtin_memcpy(mask + index * kQuad, visible + index, kSpan * sizeof(int));
+      int* mask = scratch_.visible + index / kQuad * kQuadScores + index % kQuad * kSpan;
+      for (int token = 0; token < count; token += kSpan) {
+        __builtin_memcpy(mask + token * kQuad, visible + token, kSpan * sizeof(int));
       }
     }
   }
 
-  // Returns each lane's largest logit.
-  XQA_INLINE Floats adjustLogits(float* scores, int count, float scale, int quad, const Floats& slopes) const {
+  XQA_INLINE void adjustLogits(float* scores, int count, bool masked, int quad, const Floats& slopes) const {
     const Floats unseen = V::all(-__builtin_inff());
     const float softcap = problem_.softcap;
-    Floats max = unseen;
     for (int index = 0; index < count; index += kLanes) {
-      Floats logits = load<Floats>(scores + index) * scale;
+      auto logits = load<Floats>(scores + index);
       if (softcap != 0) logits = V::tanh(logits / softcap) * softcap;
       if (hasAlibi()) {
         const Ints distance = queryPositions_[quad] - bitCast<Ints>(Math::splatSpan(tokenPositions_ + index / kQuad));
         logits -= slopes * __builtin_convertvector(distance < 0 ? -distance : distance, Floats);
       }
-      if (masked_) logits = load<Ints>(scratch_.visible + quad * kQuadScores + index) != 0 ? logits : unseen;
+      if (masked) logits = load<Ints>(scratch_.visible + quad * kQuadScores + index) != 0 ? logits : unseen;
       store(scores + index, logits);
-      max = V::max(max, logits);
     }
-    return max;
   }
 
   Floats max_[kMaxRows / kQuad], sum_[kMaxRows / kQuad], slopes_[kMaxRows / kQuad];
   Ints queryPositions_[kMaxRowsPerHead / kQuad];
-  int queries_[kMaxRowsPerHead];
   int tokenPositions_[kTileTokens];
   const Problem& problem_;
   const Task& task_;
   Scratch& scratch_;
   const int quads_;
-  bool masked_ = false;
 };
 
 }  // namespace xqa::detail::cpu

@@ -12,9 +12,9 @@ class BlockOrder {
   XQA_INLINE BlockOrder(const CacheTensor& tensor, int vectorBytes) : zigzag_(tensor.slotStride > 2 * vectorBytes) {}
 
   // The first token of the block to visit once `done` of `count` tokens are.
-  XQA_INLINE int next(int done, int count) const {
+  XQA_INLINE unsigned next(unsigned done, unsigned count) const {
     if (!zigzag_) return done;
-    const int half = done / (2 * kBlockTokens) * kBlockTokens;
+    const unsigned half = done / (2 * kBlockTokens) * kBlockTokens;
     return done % (2 * kBlockTokens) == 0 ? half : count - kBlockTokens - half;
   }
 
@@ -22,58 +22,45 @@ class BlockOrder {
   bool zigzag_;
 };
 
-// Tokens in neighbouring slots of one row of the cache.
+// Successive tokens in neighbouring slots of one row of the cache.
 struct Run {
+  int token;  // the first, or kNoToken for one place that must not be read
   int count;
-  int slot;
-  Int64 row;  // -1 for tokens that must not be read
+  int row, slot;
 };
 
 struct Tile {
-  int first;  // the task's number for its first token
+  int first;  // the task's number for its first place
   int count, paddedCount;
   int runCount;
+  bool readsAny;
+  bool allSeen;  // by every row, padding included
   Run runs[kTileTokens];
 
-  // Takes the first of the task's tokens number [begin, end).
-  XQA_INLINE void locateTokens(const Problem& problem, const Task& task, int begin, int end) {
-    const Cache& cache = problem.cache;
-    first = begin;
-    count = clamped(end - begin, 0, task.tileTokens);
-    paddedCount = roundUp(count, kBlockTokens);
-    runCount = 0;
-    const int firstOptional = problem.draftMask.data != nullptr ? task.request.prefix() : task.request.length;
+  // Takes the first of the task's places number [begin, end).
+  void locateTokens(const Problem& problem, const Task& task, int begin, int end);
 
-    for (int index = 0; index < count; index += runs[runCount++].count) {
-      const int token = task.token(first + index);
-      Run& run = runs[runCount];
-      if (token >= firstOptional && !isNeeded(problem, task.request, task.reach, token)) {
-        run = {1, 0, -1};
-        continue;
-      }
-      const Location location = locate(cache, task.request.index, token);
-      run = {1, location.slot, location.row};
-      if (cache.addressing == Addressing::kIndirect) continue;
-      const int runEnd = token < task.reach.sinkEnd ? lesser(task.reach.sinkEnd, firstOptional) : firstOptional;
-      run.count = clamped(runEnd - token, 1, lesser(count - index, cache.slotsPerRow - location.slot));
-    }
-  }
-
-  // Gives each token's vector, and may overrun by kBlockTokens. Padding and tokens that must not be read get zeros,
-  // since a weight of 0 would not cancel a NaN.
-  XQA_INLINE void address(const CacheTensor& tensor, int head, const char** vectors) const {
-    alignas(kCacheLine) static constexpr char kZeros[kMaxHeadDim * sizeof(float)] = {};
+  // Gives each token's place in a CacheTensor or its TokenScales, and may overrun by kBlockTokens. Padding and tokens
+  // that must not be read get zeros, since a weight of 0 would not cancel a NaN.
+  template <typename Tensor>
+  XQA_INLINE void address(const Tensor& tensor, int head, const char** addresses) const {
     const Int64 stride = tensor.slotStride;
     for (int index = 0; index < runCount; ++index) {
       const Run run = runs[index];
-      const char* vector = run.row < 0 ? kZeros : tensor.address(run.row, head, run.slot);
+      const char* address = run.token == kNoToken ? zeros() : tensor.address(run.row, head, run.slot);
       for (int block = 0; block < run.count; block += kBlockTokens) {
-        for (int token = 0; token < kBlockTokens; ++token)
-          vectors[block + token] = vector + block * stride + token * stride;
+        for (int token = 0; token < kBlockTokens; ++token) {
+          addresses[block + token] = address + block * stride + token * stride;
+        }
       }
-      vectors += run.count;
+      addresses += run.count;
     }
-    for (int token = 0; token < kBlockTokens; ++token) vectors[token] = kZeros;
+    for (int token = 0; token < kBlockTokens; ++token) addresses[token] = zeros();
+  }
+
+  static XQA_INLINE const char* zeros() {
+    alignas(kCacheLine) static constexpr char kZeros[kMaxHeadDim * sizeof(float)] = {};
+    return kZeros;
   }
 };
 

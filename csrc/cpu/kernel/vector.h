@@ -4,7 +4,7 @@
 //   fma(a, b, c)        a * b + c
 //   splat(address)      the 32-bit word there, in every lane
 //   splatSpan(address)  the kLanes / kQuad words there, once for each row of a quad
-//   widen<type>(from)   kLanes elements as floats
+// readers.h lists what more it may supply.
 //
 // A vector of queries or scores holds a quad of rows, each in a span of kLanes / kQuad neighbouring lanes.
 #pragma once
@@ -15,10 +15,12 @@
 #include "cpu/kernel.h"
 
 #define XQA_UNROLL _Pragma("GCC unroll 16")
+#define XQA_RARE __attribute__((cold, noinline))  // spares the compiler
 
 namespace xqa::detail::cpu {
 
 constexpr int kWord = 4;
+constexpr int kQuadScores = kQuad * kTileTokens;
 
 template <typename Isa>
 struct Vector {
@@ -38,6 +40,21 @@ struct Vector {
       const Floats a = transposeSums<kCount / 2>(sums), b = transposeSums<kCount / 2>(sums + kCount / 2);
       return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b);
     }
+  }
+
+  // Span `r` becomes the sum over `j` of span `r ^ j` in `sums[j]`.
+  static XQA_INLINE Floats gatherRows(const Floats* sums) {
+    const Floats near = sums[0] + shuffle<Exchange<kSpan>>(sums[1], sums[1]);
+    const Floats far = sums[2] + shuffle<Exchange<kSpan>>(sums[3], sums[3]);
+    return near + shuffle<Exchange<2 * kSpan>>(far, far);
+  }
+
+  // Place `p` of 2 * kLanes floats takes the one at `Order::source(p)`.
+  template <typename Order>
+  static XQA_INLINE void reorder(float* floats) {
+    const auto low = load<Floats>(floats), high = load<Floats>(floats + kLanes);
+    store(floats, shuffle<Order>(low, high));
+    store(floats + kLanes, shuffle<SecondHalf<Order>>(low, high));
   }
 
   // Every lane becomes the largest of its span.
@@ -99,6 +116,11 @@ struct Vector {
     static constexpr int source(int lane) { return lane ^ kDistance; }
   };
 
+  template <typename Order>
+  struct SecondHalf {
+    static constexpr int source(int lane) { return Order::source(kLanes + lane); }
+  };
+
   template <typename Pattern, int... kLane>
   static XQA_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
 #ifdef __clang__
@@ -113,34 +135,6 @@ struct Vector {
   static XQA_INLINE Floats shuffle(Floats a, Floats b) {
     return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
   }
-};
-
-// How the two products multiply: here in float32, one operand to a word. avx512_bf16.cpp has the other way.
-template <typename Isa>
-struct Float32Math : Isa {
-  using Floats = typename Isa::Floats;
-  static constexpr Element kOperand = Element::kFloat32;
-  static constexpr int kWidenStep = Isa::kLanes;
-
-  static XQA_INLINE Floats multiplyAdd(Floats a, Floats b, Floats sum) { return Isa::fma(a, b, sum); }
-
-  // Stores kLanes floats as operands.
-  static XQA_INLINE void storeOperands(char* to, Floats values) { store(to, values); }
-
-  // Stores kWidenStep cached elements as operands, exactly.
-  template <Element kType>
-  static XQA_INLINE void widenOperands(const char* from, char* to) {
-    store(to, Isa::template widen<kType>(from));
-  }
-
-  // Loads 2 * kLanes channels of as many tokens as share a word.
-  static XQA_INLINE void loadValues(const char* const* tokens, Int64 offset, Floats* values) {
-    values[0] = load<Floats>(tokens[0] + offset);
-    values[1] = load<Floats>(tokens[0] + offset + sizeof(Floats));
-  }
-
-  // Undoes what loadValues did to the order of 2 * kLanes channels.
-  static XQA_INLINE void restoreOrder(float* /*channels*/) {}
 };
 
 }  // namespace xqa::detail::cpu

@@ -1,0 +1,185 @@
+// Readers turn cached channels into a product's operands, exactly and in registers.
+//
+// Every format has ByConversion, which needs only its scalar conversion. The others are faster, and need of an `Isa`
+// with `kWidens`:
+//   Shorts                       as many 16-bit lanes as fill a vector
+//   extendBytes(from)            that many signed bytes as Shorts
+//   widenHalves(shorts, floats)  float16 into two vectors
+//   widenBytes(from)             kLanes signed bytes as floats
+//   Nibbles<type>                a reader of any 4-bit format
+#pragma once
+
+#include "cpu/kernel/vector.h"
+
+namespace xqa::detail::cpu {
+
+constexpr int kScaleStep = 16;  // groups of channels are multiples of this
+
+// What a reader multiplies each channel by.
+enum class Scaling { kNone, kByte, kFloat };
+
+// Where a read finds its channels, and their token scales.
+struct Cursor {
+  const char* data;
+  const char* scales;
+  const Int64* scaleOffsets;  // for each kScaleStep channels from here on
+  const float* scaleValues;   // of each code of a one-byte scale
+  const void* table;          // the reader's own
+
+  XQA_INLINE const char* scale(int channel) const { return scales + scaleOffsets[channel / kScaleStep]; }
+  XQA_INLINE unsigned scaleCode(int channel) const { return load<uint8_t>(scale(channel)); }
+};
+
+// A reader's defaults. It adds `read(cursor, operands)`, which gives kVectors vectors.
+struct Reader {
+  static constexpr int kVectors = 2;
+  static constexpr int kMostQuads = 1;       // that it serves from registers; more share a widened copy
+  static constexpr float kFactor = 1;        // the real values are the operands times this
+  static constexpr bool kIsOperand = false;  // it only loads
+  static constexpr bool kInOrder = true;
+  // Which channel is at each place among the operands. The order repeats every 2 * kLanes.
+  static constexpr int channelAt(int place) { return place; }
+  static XQA_INLINE const void* table(Element /*scaleType*/) { return nullptr; }
+};
+
+// `Entry(scale)` for each code of a one-byte scale type, or without scaling only `Entry(1)`. Made on first use.
+template <typename Entry, Scaling kScaling>
+const Entry* entriesForScales(Element scaleType) {
+  if constexpr (kScaling == Scaling::kNone) {
+    static const Entry unscaled(1);
+    return &unscaled;
+  } else {
+    return withFormat(scaleType, [](auto format) -> const Entry* {
+      using Scale = decltype(format);
+      struct Table {
+        Entry entries[256];
+        XQA_RARE Table() {
+          for (unsigned code = 0; code < 256; ++code) entries[code] = Entry(Scale::widen(code));
+        }
+      };
+      if constexpr (Scale::kTraits.bits == 8) {
+        static const Table table;
+        return table.entries;
+      }
+      return nullptr;
+    });
+  }
+}
+
+template <typename Math, int kCount>
+struct Operands : Reader {
+  static constexpr int kVectors = kCount;
+  static constexpr bool kIsOperand = true;
+  static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
+    XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      operands[vector] = load<typename Math::Floats>(at.data + vector * sizeof *operands);
+    }
+  }
+};
+
+template <typename Math, Element kType>
+struct ByConversion : Reader {
+  static constexpr int kVectors = greater(2, kScaleStep / Math::kLanes);
+  static constexpr int kMostQuads = 0;
+  static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
+    Units<kType>::widen(at.data, kVectors * Math::kLanes, reinterpret_cast<float*>(operands));
+  }
+};
+
+// The even channels are one shift, and the odd ones one mask.
+template <typename Math>
+struct BFloat16Halves : Reader {
+  using Floats = typename Math::Floats;
+  static constexpr int kMostQuads = 2;
+  static constexpr bool kInOrder = false;
+  static constexpr int channelAt(int place) { return place % Math::kLanes * 2 + place / Math::kLanes; }
+  static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+    const auto pairs = load<typename Math::Ints>(at.data);
+    operands[0] = bitCast<Floats>(pairs << 16);
+    operands[1] = bitCast<Floats>(pairs & ~0xffff);
+  }
+};
+
+// Formats whose bits can be moved into a float16, which the processor converts.
+template <typename Math, Element kType>
+struct ThroughFloat16 : Reader {
+  using Shorts = typename Math::Shorts;
+  static constexpr float kFactor = kType == Element::kFloat8E4M3 ? 256 : 1;
+  static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
+    if constexpr (kType == Element::kFloat16) {
+      Math::widenHalves(load<Shorts>(at.data), operands);
+    } else if constexpr (kType == Element::kFloat8E5M2) {
+      Math::widenHalves(Math::extendBytes(at.data) << 8, operands);
+    } else {
+      static_assert(kType == Element::kFloat8E4M3);
+      // The top exponent bit is a copy of the sign. It must be set for NaN alone, which alone carries into it.
+      const Shorts bits = Math::extendBytes(at.data) << 7;
+      Math::widenHalves(bits ^ ((bits + 0x80) & 0x4000), operands);
+    }
+  }
+};
+
+template <typename Math>
+struct SignedBytes : Reader {
+  static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
+    operands[0] = Math::widenBytes(at.data);
+    operands[1] = Math::widenBytes(at.data + Math::kLanes);
+  }
+};
+
+// Another reader's float32 operands, times their token scales.
+template <typename Math, typename Unscaled, Scaling kScaling>
+struct Scaled : Unscaled {
+  static constexpr int kMostQuads = kScaling == Scaling::kByte ? Unscaled::kMostQuads : 0;
+  static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
+    Unscaled::read(at, operands);
+    XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
+      const int channel = vector * Math::kLanes;
+      operands[vector] *= kScaling == Scaling::kFloat ? Math::splat(at.scale(channel))
+                                                      : Math::splat(at.scaleValues + at.scaleCode(channel));
+    }
+  }
+};
+
+// How the two products multiply: here in float32, one operand to a word. avx512_bf16.cpp has the other way.
+template <typename Isa>
+struct Float32Math : Isa {
+  using Floats = typename Isa::Floats;
+  static constexpr Element kOperand = Element::kFloat32;
+
+  static XQA_INLINE Floats multiplyAdd(Floats a, Floats b, Floats sum) { return Isa::fma(a, b, sum); }
+
+  // Stores 2 * kLanes floats as operands.
+  static XQA_INLINE void storeOperands(char* to, Floats low, Floats high) {
+    store(to, low);
+    store(to + sizeof low, high);
+  }
+
+  // From a vector of each of the tokens that share a word, makes as many that are ready for the weights.
+  static XQA_INLINE void mixTokens(const Floats* tokens, Floats* mixed) { mixed[0] = tokens[0]; }
+  // Where that puts the operand at each of 2 * kLanes places.
+  static constexpr int mixedPlace(int place) { return place; }
+
+  // A reader, or nothing for a format that these products are never given.
+  template <Element kType, Scaling kScaling>
+  static constexpr auto reader() {
+    if constexpr (Isa::kWidens && Format<kType>::kTraits.bits == 4 && kScaling != Scaling::kFloat) {
+      return typename Isa::template Nibbles<kType, kScaling>{};
+    } else if constexpr (kScaling != Scaling::kNone) {
+      return Scaled<Float32Math, decltype(reader<kType, Scaling::kNone>()), kScaling>{};
+    } else if constexpr (kType == kOperand) {
+      return Operands<Float32Math, 2>{};
+    } else if constexpr (kType == Element::kBFloat16) {
+      return BFloat16Halves<Float32Math>{};
+    } else if constexpr (Isa::kWidens && kType == Element::kInt8) {
+      return SignedBytes<Float32Math>{};
+    } else if constexpr (Isa::kWidens && (kType == Element::kFloat16 || kType == Element::kFloat8E4M3 ||
+                                          kType == Element::kFloat8E5M2)) {
+      return ThroughFloat16<Float32Math, kType>{};
+    } else {
+      return ByConversion<Float32Math, kType>{};
+    }
+  }
+};
+
+}  // namespace xqa::detail::cpu

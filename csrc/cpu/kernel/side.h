@@ -1,0 +1,283 @@
+// The keys or the values of a task: chooses their format's loops, and takes a tile through them.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/kernel/products.h"
+
+namespace xqa::detail::cpu {
+
+// A reader's traits and loops, as run-time values. `Math` keeps each instruction set's copy apart.
+template <typename Math>
+struct Loops {
+  int channels, mostQuads;
+  float factor;
+  bool isOperand;
+  const float* scaleValues;  // null unless the token scales have one byte
+  const void* table;
+  void (*score)(const Stretch&, unsigned block, const float* queries, const Scores&, Prefetcher&);
+  void (*weigh)(const Stretch&, const Sums&, Prefetcher&);
+  void (*stageKeys)(const Stretch&, unsigned block, float* staged);
+  void (*stageValues)(const Stretch&, float* staged);
+  void (*arrange)(float*, int);
+  void (*restore)(float*, int);
+
+  static Loops of(const CacheTensor& tensor, int dim) {
+    const Element scaleType = tensor.tokenScales.type;
+    const bool byteScales = tensor.tokenScales.group != 0 && scaleType != Element::kFloat32;
+    Loops loops = withFormat(tensor.type, [&](auto format) {
+      constexpr Element kType = decltype(format)::kType;
+      if constexpr (Format<kType>::kTraits.isNarrow()) {
+        if (scalesEachChannel(tensor, dim)) {
+          return byteScales ? of<kType, Scaling::kByte>(scaleType) : of<kType, Scaling::kFloat>(scaleType);
+        }
+      }
+      return of<kType, Scaling::kNone>(scaleType);
+    });
+    if (byteScales) loops.scaleValues = &entriesForScales<Value, Scaling::kByte>(scaleType)->value;
+    return loops;
+  }
+
+ private:
+  struct Value {
+    float value;
+    explicit Value(float scale = 0) : value(scale) {}
+  };
+
+  template <Element kType, Scaling kScaling>
+  static Loops of(Element scaleType) {
+    using Reader = decltype(Math::template reader<kType, kScaling>());
+    Loops loops{};
+    if constexpr (!std::is_void_v<Reader>) {
+      using P = ProductsOf<Math, kType, Reader>;
+      loops.channels = P::kChannels;
+      loops.mostQuads = Reader::kMostQuads;
+      loops.factor = Reader::kFactor;
+      loops.isOperand = Reader::kIsOperand;
+      loops.table = Reader::table(scaleType);
+      if constexpr (Reader::kMostQuads > 0) {
+        loops.score = P::score;
+        loops.weigh = P::weigh;
+      }
+      loops.stageKeys = P::stageKeys;
+      loops.stageValues = P::stageValues;
+      if constexpr (!Reader::kInOrder) loops.arrange = P::arrange;
+      loops.restore = P::restore;
+    }
+    return loops;
+  }
+};
+
+template <typename Math>
+class Side {
+  using P = Products<Math>;
+  using Floats = typename Math::Floats;
+  static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
+
+ public:
+  Side(const CacheTensor& tensor, int dim, const Task& task, Scratch& scratch)
+      : tensor_(tensor),
+        task_(task),
+        scratch_(scratch),
+        loops_(Loops<Math>::of(tensor, dim)),
+        traits_(traitsOf(tensor.type)),
+        dim_(dim),
+        quads_(task.quads()),
+        foldedGroup_(scalesEachChannel(tensor, dim) ? 0 : tensor.tokenScales.group),
+        inRegisters_(quads_ <= loops_.mostQuads) {
+    const TokenScales& scales = tensor.tokenScales;
+    if (scales.group == 0) return;
+    for (int channel = 0; channel < padded(dim); channel += kScaleStep) {
+      scaleOffsets_[channel / kScaleStep] = lesser(channel, dim - 1) / scales.group * scales.groupStride;
+    }
+  }
+
+  // How often one of the products steps the prefetcher, for one head and a whole tile.
+  XQA_INLINE int prefetchSteps() const {
+    return task_.tileTokens * task_.paddedRows() * ceilDiv(dim_, P::kVectorChannels) / P::kSums;
+  }
+
+  // Lays out the queries that start `offset` floats into each of the kernel's rows, for `score`.
+  void packQueries(int stride, int offset) {
+    const int dim = padded(dim_), spans = dim / P::kSpanChannels;
+    queries_ = scratch_.packedQueries + task_.heads * task_.paddedRows() * offset / kPerWord;
+    for (int row = 0; row < task_.heads * task_.paddedRows(); ++row) {
+      alignas(kCacheLine) float channels[kMaxHeadDim];
+      __builtin_memcpy(channels, scratch_.queries + row * stride + offset, dim * sizeof(float));
+      if (loops_.arrange != nullptr) loops_.arrange(channels, dim);
+      char* operands = reinterpret_cast<char*>(channels);
+      for (int channel = 0; channel < dim; channel += 2 * kLanes) {
+        Math::storeOperands(operands + channel * P::kOperandBytes, load<Floats>(channels + channel),
+                            load<Floats>(channels + channel + kLanes));
+      }
+
+      const int quad = row / kQuad, member = row % kQuad, place = inRegisters_ ? 0 : quad % quads_ % 2;
+      const int together = !inRegisters_ && quad % quads_ - place + 1 < quads_ ? 2 : 1;
+      float* packed = queries_ + ((quad - place) * spans + place) * kLanes;
+      for (unsigned span = 0; span < static_cast<unsigned>(spans); ++span) {
+        const unsigned at = inRegisters_ ? (span ^ member) * kQuad + span % kQuad : span * together * kQuad + member;
+        __builtin_memcpy(packed + at * kSpan, operands + span * P::kSpanBytes, P::kSpanBytes);
+      }
+    }
+  }
+
+  // Turns to one of the task's heads in a tile.
+  void locate(const Tile& tile, int head) {
+    head_ = head;
+    tokens_ = tile.paddedCount;
+    tile.address(tensor_, task_.firstHead + head, vectors_);
+    if (tensor_.tokenScales.group == 0) return;
+    tile.address(tensor_.tokenScales, task_.firstHead + head, scales_);
+    // The zeros have no room for scales that lie far apart, so a token that is not read borrows another's.
+    if (!tile.allSeen) lendScales();
+  }
+
+  // Sets the scores to scale x queries x these vectors, or adds that to them.
+  void score(float scale, bool adds, const Side* refetched, Prefetcher& prefetcher) {
+    if (!tensor_.factor.hasChannels()) scale *= tensor_.factor.of(task_.firstHead + head_);
+    const int dim = padded(dim_), quadFloats = kQuad * dim / kPerWord;
+    const float* queries = queries_ + head_ * quads_ * quadFloats;
+    const bool inPlace = loops_.isOperand && !inRegisters_;
+    const char* staged[kBlockTokens];
+    for (int token = 0; token < kBlockTokens; ++token) {
+      staged[token] = reinterpret_cast<const char*>(scratch_.staged + token * kMaxHeadDim / kPerWord);
+    }
+
+    forEachStretch(inPlace ? P::kSpanChannels : loops_.channels, [&](const Stretch& stretch) {
+      loadFactors(stretch, scale * loops_.factor);
+      const Scores to{scratch_.scores, factors_, adds || stretch.first > 0};
+      for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
+        const unsigned block = stretch.order.next(done, stretch.tokens);
+        if (refetched != nullptr) prefetchBlock(refetched->vectors_ + block, refetched->vectorBytes());
+        if (inRegisters_) {
+          for (int quad = 0; quad < quads_; ++quad) {
+            loops_.score(stretch, block, queries + quad * quadFloats,
+                         {to.scores + quad * kQuadScores, to.factors, to.adds}, prefetcher);
+          }
+          continue;
+        }
+        if (!inPlace) loops_.stageKeys(stretch, block, scratch_.staged);
+        P::scoreOperands(inPlace ? stretch.vectors + block : staged, stretch, block, queries, dim, quads_, to,
+                         prefetcher);
+      }
+    });
+  }
+
+  // out = out * decay + weights x these vectors, where the softmax has left the weights in place of the scores.
+  void weigh(const Floats* decay, float* out, Prefetcher& prefetcher) {
+    const bool asTheyAre = foldedGroup_ == 0 && Math::kOperand == Element::kFloat32;
+    const Sums to{reinterpret_cast<const char*>(asTheyAre ? scratch_.scores : scratch_.weights),
+                  reinterpret_cast<const float*>(decay), out, padded(dim_), quads_};
+    forEachStretch(loops_.channels, [&](const Stretch& stretch) {
+      if (!asTheyAre) prepareWeights(stretch);
+      if (inRegisters_ || (loops_.isOperand && quads_ <= 4)) return loops_.weigh(stretch, to, prefetcher);
+      for (Stretch part = stretch; part.first < stretch.end; part.first = part.end) {
+        part.end = lesser(part.first + kChannelStep, stretch.end);
+        loops_.stageValues(part, scratch_.staged);
+        P::weighStaged(scratch_.staged, part, to, prefetcher);
+      }
+    });
+  }
+
+  // Makes real values of what `weigh` has added up, but for the tensor's factor.
+  XQA_INLINE void restore(float* out) const { loops_.restore(out, task_.heads * task_.paddedRows() * padded(dim_)); }
+
+ private:
+  XQA_INLINE int vectorBytes() const { return traits_.bytesFor(dim_); }
+
+  // A stretch ends with each folded group. Channels past the last whole `step` are read from a zero-padded copy.
+  template <typename Function>
+  XQA_INLINE void forEachStretch(unsigned step, const Function& function) {
+    const unsigned dim = dim_, whole = dim & ~(step - 1);
+    Stretch stretch{vectors_,
+                    scales_,
+                    scaleOffsets_,
+                    loops_.scaleValues,
+                    loops_.table,
+                    0,
+                    0,
+                    tokens_,
+                    BlockOrder(tensor_, vectorBytes())};
+    for (; stretch.first < dim; stretch.first = stretch.end) {
+      if (stretch.first < whole) {
+        stretch.end = foldedGroup_ == 0 ? whole : lesser(stretch.first + foldedGroup_, whole);
+      } else {
+        stretch.end = whole + step;
+        stretch.vectors = copyRaggedEnds(traits_.bytesFor(whole), traits_.bytesFor(step));
+      }
+      function(stretch);
+    }
+  }
+
+  const char* const* copyRaggedEnds(int offset, int bytes) {
+    const int rest = vectorBytes() - offset;
+    char* copy = reinterpret_cast<char*>(scratch_.raggedEnds);
+    __builtin_memset(copy, 0, tokens_ * bytes);
+    for (unsigned token = 0; token < tokens_; ++token, copy += bytes) {
+      __builtin_memcpy(copy, vectors_[token] + offset, rest);
+      copies_[token] = copy - offset;
+    }
+    return copies_;
+  }
+
+  XQA_RARE void lendScales() {
+    const char* lent = nullptr;
+    for (unsigned token = 0; token < tokens_; ++token) lent = scales_[token] == Tile::zeros() ? lent : scales_[token];
+    for (unsigned token = 0; token < tokens_; ++token) {
+      if (scales_[token] == Tile::zeros()) scales_[token] = lent;
+    }
+  }
+
+  // Each token's scale for the stretch, if it is folded, times `factor`.
+  void loadFactors(const Stretch& stretch, float factor) {
+    if (foldedGroup_ == 0) {
+      for (float& each : factors_) each = factor;
+      return;
+    }
+    const Int64 offset = scaleOffsets_[stretch.first / kScaleStep];
+    const unsigned tokens = tokens_;
+    if (loops_.scaleValues == nullptr) {
+      for (unsigned token = 0; token < tokens; ++token) factors_[token] = load<float>(scales_[token] + offset) * factor;
+      return;
+    }
+    for (unsigned token = 0; token < tokens; ++token) {
+      factors_[token] = loops_.scaleValues[load<uint8_t>(scales_[token] + offset)] * factor;
+    }
+  }
+
+  void prepareWeights(const Stretch& stretch) {
+    if (foldedGroup_ != 0) loadFactors(stretch, 1);
+    const unsigned tokens = tokens_;
+    for (int quad = 0; quad < quads_; ++quad) {
+      const float* from = scratch_.scores + quad * kQuadScores;
+      char* to = reinterpret_cast<char*>(scratch_.weights) + quad * kQuadScores * P::kOperandBytes;
+      for (unsigned token = 0; token < tokens; token += 2 * kSpan) {
+        auto low = load<Floats>(from + token * kQuad), high = load<Floats>(from + token * kQuad + kLanes);
+        if (foldedGroup_ != 0) {
+          low *= Math::splatSpan(factors_ + token);
+          high *= Math::splatSpan(factors_ + token + kSpan);
+        }
+        Math::storeOperands(to + token * kQuad * P::kOperandBytes, low, high);
+      }
+    }
+  }
+
+  alignas(kCacheLine) float factors_[kTileTokens];
+  const char* vectors_[kTileTokens + kBlockTokens];
+  const char* scales_[kTileTokens + kBlockTokens];
+  const char* copies_[kTileTokens];
+  Int64 scaleOffsets_[kMaxHeadDim / kScaleStep];
+  const CacheTensor& tensor_;
+  const Task& task_;
+  Scratch& scratch_;
+  const Loops<Math> loops_;
+  const FormatTraits traits_;
+  const int dim_, quads_;
+  const int foldedGroup_;  // channels that share a token scale which multiplies scores and weights; 0 for none
+  const bool inRegisters_;
+  float* queries_ = nullptr;
+  int head_ = 0;
+  unsigned tokens_ = 0;
+};
+
+}  // namespace xqa::detail::cpu
