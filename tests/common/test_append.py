@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import FP8, Problem, assert_means, draw_spec, zero_queries
+from support import FP8, MAYBE, SOME, Problem, assert_means, draw_spec, zero_queries
 
 import xqa
 
@@ -24,11 +24,13 @@ def contents(stored):
     return {slot: value for slot, value in enumerate(flat[:, 0].tolist()) if value}
 
 
-@pytest.mark.parametrize("seed", range(3000, 3020))
+@pytest.mark.parametrize("seed", range(3000, 3040))
 def test_append_alone(target, seed):
-    spec = draw_spec(seed, append=True, draft_mask=None, dtype=[torch.float16, torch.bfloat16][seed % 2])
+    rare = dict.fromkeys(["v_format", "channel_scales", "token_scales", "rope_positions"], MAYBE) | {"k_format": SOME}
+    dtype = [torch.float16, torch.bfloat16][seed % 2]
+    spec = draw_spec(seed, append=True, draft_mask=None, dtype=dtype, **(rare if seed >= 3010 else {}))
     problem = Problem(spec, target.device)
-    options = {name: problem.options.get(name) for name in ("k", "v", "cu_seqlens_q", "rope")}
+    options = {name: problem.options.get(name) for name in ("k", "v", "cu_seqlens_q", "rope", "rope_positions")}
     target.append(problem.kv, seq_lens=problem.seq_lens, **options)
     problem.check_cache()
 

@@ -4,23 +4,9 @@ import math
 
 import pytest
 import torch
-from support import assert_means, ramp_cache, tree_mask, zero_queries
+from support import assert_means, mean, ramp_cache, tree_mask, zero_queries
 
 import xqa
-
-
-def mean(*runs):
-    tokens = [token for run in runs for token in run]
-    return sum(tokens) / len(tokens)
-
-
-@pytest.fixture(params=["paged", "linear"])
-def attend(request, target):
-    def attend(seq_lens, *q_len, **options):
-        kv = ramp_cache(seq_lens, request.param, device=target.device)
-        return target.decode(zero_queries(len(seq_lens), *q_len), kv, seq_lens, **options)
-
-    return attend
 
 
 def test_lengths_around_every_tile_edge(attend):

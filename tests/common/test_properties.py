@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import FP8, Problem, draw_spec
+from support import ANYTHING, FP8, MAYBE, SOME, Problem, draw_spec
+from support.formats import E5M2, FORMATS, FP8_PER_32, FP8_PER_TOKEN, INT8_PER_TOKEN, MXFP4, NVFP4, WIDE, Format
 
 HALF, BF16 = torch.float16, torch.bfloat16
 PLAIN = {"v_dim": None, "values_in_keys": False, "kv_dtype": None, "misalign": 0}
 PLAIN |= {"draft_mask": None, "softcap": None, "alibi": False}
+PLAIN |= dict.fromkeys(["spare_rows", "slopes_per_request", "rope_positions", "lists_per_head"], MAYBE)
 
 # What a GPU kernel is compiled for. Each family costs one compilation, and its seeds draw everything else.
 FAMILIES = {
@@ -24,6 +26,43 @@ FAMILIES = {
         **{"dtype": HALF, "dim": 64, "v_dim": 32, "max_rows": 64, "kv_dtype": FP8, "misalign": 4},
         **{"draft_mask": "any", "softcap": 5.0, "alibi": True},
     },
+    # Formats
+    "e5m2": {"dtype": HALF, "dim": 64, "max_rows": 8, "k_format": Format(E5M2)},
+    "nvfp4": {"dtype": BF16, "dim": 128, "max_rows": 8, "k_format": NVFP4},
+    "mxfp4": {"dtype": HALF, "dim": 96, "v_dim": 64, "max_rows": 32, "k_format": MXFP4, "token_scales": "strided"},
+    "bare_fp4": {"dtype": HALF, "dim": 72, "max_rows": 8, "k_format": FORMATS["fp4"], "misalign": 1},
+    "int8_per_token": {"dtype": HALF, "dim": 128, "max_rows": 16, "k_format": INT8_PER_TOKEN, "token_scales": "inline"},
+    "fp8_per_token": {"dtype": BF16, "dim": 64, "max_rows": 80, "k_format": FP8_PER_TOKEN, "softcap": 2.0},
+    "wide_keys": {"dtype": BF16, "dim": 64, "max_rows": 8, "k_format": WIDE, "v_format": NVFP4},
+    "wide_values": {"dtype": HALF, "dim": 64, "max_rows": 16, "k_format": FP8_PER_32, "v_format": WIDE},
+    "channel_scales": {"dtype": BF16, "dim": 64, "max_rows": 8, "kv_dtype": torch.int8, "channel_scales": True},
+    "fp8_out": {"dtype": BF16, "dim": 128, "max_rows": 8, "fp8_out": True, "out_scale": SOME},
+    "out_scale": {"dtype": BF16, "dim": 128, "max_rows": 8, "out_scale": SOME},
+    # Tokens
+    "not_causal": {"dtype": BF16, "dim": 32, "max_rows": 80, "causal": False, "chunk": MAYBE},
+    "chunks": {"dtype": HALF, "dim": 64, "max_rows": 32, "chunk": SOME, "draft_mask": "tree"},
+    "lists": {"dtype": BF16, "dim": 128, "max_rows": 8, "listed": SOME, "causal": MAYBE},
+    "shared_prefix": {"dtype": BF16, "dim": 64, "max_rows": 8, "shared_prefix": SOME, "causal": MAYBE},
+    "qv": {"dtype": HALF, "dim": 32, "v_dim": 96, "max_rows": 16, "qv": True},
+    # Together
+    "everything_listed": {
+        **{"dtype": HALF, "dim": 64, "v_dim": 32, "max_rows": 16, "k_format": INT8_PER_TOKEN, "v_format": MXFP4},
+        **{"listed": SOME, "shared_prefix": SOME, "chunk": SOME, "qv": True, "channel_scales": True},
+        **{"draft_mask": "any", "softcap": 5.0, "alibi": True, "out_scale": MAYBE},
+    },
+    "everything_shared": {
+        **{"dtype": BF16, "dim": 64, "v_dim": 32, "max_rows": 32, "k_format": NVFP4, "values_in_keys": True},
+        **{"shared_prefix": SOME, "chunk": SOME, "qv": True, "channel_scales": True},
+        **{"draft_mask": "any", "softcap": 5.0, "alibi": True, "fp8_out": True, "out_scale": SOME},
+    },
+}
+
+# DeepSeek's tokens, by their bytes. Each is read in place, through views of one pool.
+LATENT = {"dtype": BF16, "kv_heads": 1, "max_rows": 16, "token_scales": "inline", "scale": None}
+DEEPSEEK = {
+    656: {"dim": 64, "v_dim": 512, "qv": True, "k_format": WIDE, "v_format": Format(FP8, torch.float32, 128)},
+    528: {"dim": 512, "values_in_keys": True, "k_format": FP8_PER_32},
+    288: {"dim": 512, "values_in_keys": True, "k_format": NVFP4},
 }
 
 
@@ -34,13 +73,27 @@ def check(spec, target):
         raise AssertionError(f"{error}\n{spec}") from error
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(target, family, seed):
     check(draw_spec(100 * list(FAMILIES).index(family) + seed, **(PLAIN | FAMILIES[family])), target)
 
 
-@pytest.mark.parametrize("first_seed", range(1000, 1600, 50))
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("size", DEEPSEEK)
+def test_deepseek_tokens(target, size, seed):
+    spec = draw_spec(size + seed, **(PLAIN | LATENT | DEEPSEEK[size]), listed=64 if seed % 2 else None)
+    assert [pool.shape[-1] for pool in Problem(spec).storage.pools] == [size]
+    check(spec, target)
+
+
+@pytest.mark.parametrize("first_seed", range(4000, 4600, 50))
+def test_any_format_and_tokens(host, first_seed):
+    for seed in range(first_seed, first_seed + 50):
+        check(draw_spec(seed, **ANYTHING), host)
+
+
+@pytest.mark.parametrize("first_seed", range(1000, 1300, 50))
 def test_any_combination(host, first_seed):
     for seed in range(first_seed, first_seed + 50):
         check(draw_spec(seed), host)
@@ -48,12 +101,17 @@ def test_any_combination(host, first_seed):
 
 @pytest.mark.parametrize("seed", range(2000, 2030))
 def test_any_combination_on_long_requests(host, seed):
-    spec = draw_spec(seed, dim=24)
-    check(replace(spec, seq_lens=tuple(17 * length for length in spec.seq_lens), window=spec.window and 1100), host)
+    spec = draw_spec(seed, dim=32, **ANYTHING)
+    sizes = {name: getattr(spec, name) for name in ("chunk", "listed", "shared_prefix") if getattr(spec, name)}
+    longer = {name: 17 * size for name, size in sizes.items()} | {"seq_lens": tuple(17 * n for n in spec.seq_lens)}
+    check(replace(spec, **longer, window=spec.window and 1100), host)
 
 
 @pytest.mark.parametrize("dim, v_dim", [(1, 1), (3, 5), (20, 7), (130, 33), (576, 512)])
 def test_any_dims(host, dim, v_dim):
     for seed in range(5):
         rope = {"rope": None} if dim < 2 else {}
-        check(draw_spec(seed, dim=dim, v_dim=v_dim, values_in_keys=False, rotated_dim=2, scale=None, **rope), host)
+        check(
+            draw_spec(seed, dim=dim, v_dim=v_dim, values_in_keys=False, rotated_dim=2, scale=None, **rope, **ANYTHING),
+            host,
+        )

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from support import FP8, ramp_cache, zero_queries
-from support.storage import bits
+from support.formats import bits
 
 import xqa
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support import Target, assert_means, ramp_cache, zero_queries
-from support.storage import bits
+from support.formats import bits
 
 import xqa
 from xqa import _execute, _torch_impl

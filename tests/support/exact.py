@@ -27,6 +27,11 @@ def ramp_cache(seq_lens, cache="paged", *, kv_heads=KV_HEADS, dim=DIM, dtype=tor
     return xqa.KVBlockArray(k, v, table, layout="NHD", **options)
 
 
+def mean(*runs):
+    tokens = [token for run in runs for token in run]
+    return sum(tokens) / len(tokens)
+
+
 def assert_means(out, means):
     """One value for each token, in every head and channel, to within the rounding of its dtype. NaN expects NaN."""
     out = torch.as_tensor(out).flatten(0, -3).cpu()
