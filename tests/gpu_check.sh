@@ -52,7 +52,8 @@ row() { if [[ $1 =~ $only ]]; then limited "$@"; fi; }
 pytest=(env OMP_NUM_THREADS=2 python3 -m pytest --quiet -p no:cacheprovider -p report_at_once --no-summary --maxfail 8
   --device cuda)
 in_parallel=(--numprocesses auto --maxprocesses 12 --dist worksteal)
-bench=(python3 -m xqa bench --device cuda)
+bench=(python3 -m xqa bench --device cuda --rounds 5)
+plain=(--workload dense serving latent)
 # Without torch's pool each tensor is an allocation of its own, whose bounds the sanitizer then knows.
 sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
   --kernel-name kns=xqa_)
@@ -72,7 +73,7 @@ check() {
   row "xqa info" 30 python3 -m xqa info
   row "default: demo" 30 python3 "$root/scripts/demo.py"
   row "default: kernel tests" 70 "${pytest[@]}" "${in_parallel[@]}" "$root/tests" -m kernels --impl auto
-  row "default: beside the peers" 120 "${bench[@]}" --kernel-type auto --rounds 5 --out "$results"
+  row "default: beside the peers" 120 "${bench[@]}" "${plain[@]}" --kernel-type auto --out "$results"
 
   # From here the types take turns, so that one that hangs cannot use up the other's time.
   for kernel in "${types[@]}"; do
@@ -84,11 +85,13 @@ check() {
       -m kernels --impl jit
     row "$kernel: graphs, streams, CuPy" 50 env "XQA_KERNEL=$kernel" "${pytest[@]}" "${in_parallel[@]}" \
       "$root/tests/cuda" -k "real or cupy"
-    row "$kernel: times" 50 "${bench[@]}" --kernel-type "$kernel" --no-peers --rounds 5 --out "$results/$kernel"
+    row "$kernel: times" 50 "${bench[@]}" "${plain[@]}" --kernel-type "$kernel" --no-peers --out "$results/$kernel"
   done
+  # The figures of these two stay in the log.
+  row "default: formats" 40 "${bench[@]}" --kernel-type auto --workload llama-8b long --cache all --no-peers
+  row "default: options" 40 "${bench[@]}" --kernel-type auto --workload options --cache hnd deepseek
   for kernel in "${types[@]}"; do
-    row "$kernel: tuning sweep" 90 "${bench[@]}" --kernel-type "$kernel" --sweep --no-peers --rounds 3 \
-      --out "$results/$kernel"
+    row "$kernel: tuning sweep" 90 "${bench[@]}" --kernel-type "$kernel" --sweep --out "$results/$kernel"
   done
   for tool in memcheck racecheck synccheck; do
     for kernel in "${types[@]}"; do

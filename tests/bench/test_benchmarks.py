@@ -44,7 +44,12 @@ def results_of(folder, *arguments):
 
 def shrunk(work):
     q_len = min(work.q_len, 20) if isinstance(work.q_len, int) else (1, 16)
-    return replace(work, lengths=(48, 20), q_len=q_len, padding=min(work.padding, 3))
+    options = {
+        name: min(value, 18)
+        for name in ("padding", "chunk", "listed", "shared_prefix")
+        if (value := getattr(work, name))
+    }
+    return replace(work, lengths=(48, 20), q_len=q_len, **options)
 
 
 def test_the_whole_grid_gives_tables_json_and_a_plot(tmp_path, monkeypatch, capsys):
@@ -54,10 +59,12 @@ def test_the_whole_grid_gives_tables_json_and_a_plot(tmp_path, monkeypatch, caps
         monkeypatch.setitem(WORKLOADS, name, shrunk(work))
     results = results_of(tmp_path)
     assert [result["workload"]["name"] for result in results] == list(WORKLOADS)
-    for result in results:
+    for result, work in zip(results, WORKLOADS.values(), strict=True):
         ours = [row for row in result["rows"] if row["library"] == "xqa"]
-        assert [row["variant"] for row in ours] == [cache.variant for cache in CACHES.values()]
-        assert len(result["rows"]) > len(ours) and not result["skipped"]
+        variants = ["paged HND", *(f"paged HND, {name}" for name in work.controls()), "paged NHD", "linear"]
+        variants += ["paged FP8", "paged INT8", *["paged 656-byte tokens"] * work.latent]
+        assert [row["variant"] for row in ours] == variants and not result["skipped"]
+        assert (len(result["rows"]) > len(ours)) == (work.name not in ("listed", "sparse", "chunk"))
         assert all(0 < row["error"] < 0.01 and row["seconds"] > 0 for row in ours)
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("paged HND x SDPA", "ten times the length", "a tiny call"))
@@ -71,6 +78,7 @@ def test_the_whole_grid_gives_tables_json_and_a_plot(tmp_path, monkeypatch, caps
         ("--length 9 --dim 96 --value-dim 128", Workload("custom", 32, 8, 96, [9], value_dim=128)),
         ("--length 9 --value-dim 64 --latent", Workload("custom", 32, 8, 128, [9], value_dim=64, latent=True)),
         ("--length 9 --q-len 3 --append --dtype fp32", Workload("custom", 32, 8, 128, [9], 3, appends=True)),
+        ("--length 40 --q-len 3 --window 9", Workload("custom", 32, 8, 128, [40], 3, window=9)),
     ],
 )
 def test_a_shape_from_flags(flags, expected, tmp_path):
@@ -78,6 +86,41 @@ def test_a_shape_from_flags(flags, expected, tmp_path):
     assert Workload(**result["workload"]) == expected
     assert [row["variant"] for row in result["rows"][:2]] == ["paged NHD", "paged FP8"]
     assert not result["skipped"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--append --q-len 5", "--latent --dim 576 --value-dim 512 --kv-heads 1 --listed 16", "--chunk 19 --q-len 4"],
+)
+def test_every_format_gives_the_answer_for_what_it_stores(flags, tmp_path, capsys):
+    (result,) = results_of(tmp_path, "--length", 40, "--cache", "all", *flags.split())
+    variants = {cache.variant for name, cache in CACHES.items() if name != "deepseek" or "latent" in flags}
+    assert variants <= {row["variant"] for row in result["rows"]}
+    assert " x paged INT8\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [name for name, cache in CACHES.items() if cache.format])
+def test_a_format_stores_the_values_nearly_in_the_bytes_that_are_counted(name):
+    format, vectors = CACHES[name].format, torch.arange(-64, 64).expand(3, -1).contiguous() / 32
+    stored = format.store(vectors)
+    assert (stored.real - vectors).norm() < 0.15 * vectors.norm()
+    assert 3 * format.vector_bytes(128) == sum(each.nbytes for each in (stored.data, stored.scales) if each is not None)
+
+
+def test_copies_of_a_listed_call_never_read_the_same_memory():
+    given, read = Inputs(replace(RAGGED, listed=6), CPU), []
+    for number in range(7):
+        (_, kv, _), options = contenders.decode_arguments(given.numbered_copy(number), CACHES["hnd"])
+        read += [(kv.k.data_ptr(), token) for token in options["token_indices"][1, 0].tolist()]
+    assert len(set(read)) == 7 * 6 and len({cache for cache, _ in read}) == 3
+
+
+def test_a_prefix_is_shared_blocks_whether_or_not_the_call_says_so():
+    work = replace(RAGGED, shared_prefix=18)
+    for each, said in [(work, 18), (*work.controls().values(), None)]:
+        (_, kv, _), options = contenders.decode_arguments(Inputs(each, CPU), CACHES["hnd"])
+        assert options.get("shared_prefix") == said
+        assert [len(set(column)) for column in kv.block_table.T[:2].tolist()] == [1, 3]
 
 
 def test_a_model_gives_a_workload_for_each_kind_of_layer(tmp_path):
@@ -91,7 +134,16 @@ def test_a_model_gives_a_workload_for_each_kind_of_layer(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--heads 7", "--q-len 5000", "--sweep", "--kernel-type ampere", "--latent --value-dim 256", "--dim 64 a-model"],
+    [
+        "--heads 7",
+        "--q-len 5000",
+        "--sweep",
+        "--kernel-type ampere",
+        "--latent --value-dim 256",
+        "--dim 64 a-model",
+        "--listed 5000",
+        "--shared-prefix 4096",
+    ],
 )
 def test_flags_that_cannot_take_effect_are_refused(flags, tmp_path, capsys):
     assert bench(tmp_path, *flags.split()) == 1
@@ -153,6 +205,9 @@ def test_an_append_that_writes_nothing_is_never_timed(name, monkeypatch):
         ("prefill", 8, 4 * 32 * 128 * 2048 * 2049 // 2),
         ("mla-128", 36, 2 * 128 * (576 + 512) * 8 * 4096),
         ("append-prefill", 16, 0),
+        ("listed", 8, 4 * 32 * 128 * 2048),
+        ("chunk", 128, 4 * 32 * 128 * 8 * 4096),
+        ("prefix", 64, 4 * 32 * 128 * 32 * 8448),
     ],
 )
 def test_the_floor_counts_only_what_must_be_done(name, mebibytes, operations):

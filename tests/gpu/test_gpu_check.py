@@ -48,7 +48,7 @@ def test_every_file_and_benchmark_flag_that_it_names_exists(tmp_path):
     parser = argparse.ArgumentParser()
     _bench.add_arguments(parser)
     calls = [shlex.split(call) for call in Run(tmp_path).calls]
-    assert len([parser.parse_args(call[3:]) for call in calls if call[:3] == ["-m", "xqa", "bench"]]) == 5
+    assert len([parser.parse_args(call[3:]) for call in calls if call[:3] == ["-m", "xqa", "bench"]]) == 7
     paths = {
         word for call in calls for word in call if word.startswith(str(HERE.parents[1])) and str(tmp_path) not in word
     }

@@ -6,13 +6,19 @@ from typing import Any
 
 import torch
 
-from xqa._bench.formats import CACHES
+from xqa._bench.formats import CACHES, DEFAULT_CACHES
 from xqa._bench.workloads import GROUPS, WORKLOADS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The flags of a shape, with their defaults. A model's config stands in for the first set.
 LAYER: dict[str, Any] = {"heads": 32, "kv_heads": 8, "dim": 128, "value_dim": None, "latent": False}
 BATCH: dict[str, Any] = {"batch": 1, "length": [4096], "q_len": 1}
+OPTIONS = {
+    "window": "pass this window",
+    "chunk": "pass this chunk, and time a window of its size too",
+    "listed": "read so many tokens of each request, and time ten times the length and a dense call too",
+    "shared_prefix": "share so many tokens, and time the call that does not say so too",
+}
 
 
 def positive(text: str) -> int:
@@ -30,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("model", nargs="?", help="time its layers: a Hugging Face name, a config.json, or its folder")
     add_names("--workload", [*GROUPS, *WORKLOADS], "all, and on a CPU the scaling too")
-    add_names("--cache", list(CACHES), "all")
+    add_names("--cache", ["all", *CACHES], ", ".join(DEFAULT_CACHES))
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     parser.add_argument("--dtype", default="bf16", choices=DTYPES, help="of queries and of the wide caches")
     parser.add_argument("--threads", type=positive, help="default: PyTorch's")
@@ -50,7 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         else:
             text = "default: --dim" if name == "value_dim" else f"default: {default}"
             shape.add_argument(flag, type=positive, nargs="+" if name == "length" else None, metavar="N", help=text)
-    shape.add_argument("--append", action="store_true", help="time append_kv of the --q-len new tokens")
+    option = shape.add_mutually_exclusive_group()
+    option.add_argument("--append", action="store_true", help="time append_kv of the --q-len new tokens")
+    for name, text in OPTIONS.items():
+        option.add_argument(f"--{name.replace('_', '-')}", type=positive, metavar="N", help=text)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import xqa
-from xqa._bench import BATCH, DTYPES, LAYER, aims, contenders, peers, report, scaling
+from xqa._bench import BATCH, DTYPES, LAYER, OPTIONS, aims, contenders, peers, report, scaling
 from xqa._bench.floor import BANDWIDTH, Probe, make_probes
-from xqa._bench.formats import CACHES, HEADLINE, Cache
+from xqa._bench.formats import CACHES, DEFAULT_CACHES, HEADLINE, Cache
 from xqa._bench.inputs import Inputs
 from xqa._bench.measure import Result, measure
 from xqa._bench.workloads import GROUPS, WORKLOADS, Workload
@@ -33,9 +33,9 @@ def choose_device(options: Namespace) -> torch.device:
 
 def own_workloads(options: Namespace) -> list[Workload]:
     """Of the shape flags, or of each kind of layer in the model."""
-    layer, batch = (
+    layer, batch, option = (
         {name: value for name in defaults if (value := getattr(options, name)) is not None}
-        for defaults in (LAYER, BATCH)
+        for defaults in (LAYER, BATCH, OPTIONS)
     )
     if options.model and layer:
         raise ValueError(f"--{min(layer).replace('_', '-')} does not go with a model, whose config gives it")
@@ -43,10 +43,12 @@ def own_workloads(options: Namespace) -> list[Workload]:
         shapes = read_model(options.model).layers
         layers = [(one.heads, one.kv_heads, one.head_dim, one.value_dim, one.values_in_keys) for one in shapes]
     else:
-        layers = [tuple((LAYER | layer).values())] if layer or batch or options.append else []
+        layers = [tuple((LAYER | layer).values())] if layer or batch or option or options.append else []
 
     batch = BATCH | batch
     lengths, q_len = tuple(length for length in batch["length"] for _ in range(batch["batch"])), batch["q_len"]
+    if option.get("listed", 0) > min(lengths) or option.get("shared_prefix", 0) > max(min(lengths) - q_len, 0):
+        raise ValueError("--listed must be at most --length, and --shared-prefix at most --length less --q-len")
     workloads = []
     for number, (heads, kv_heads, dim, value_dim, latent) in enumerate(dict.fromkeys(layers), start=1):
         if heads % kv_heads or q_len > min(lengths):
@@ -55,7 +57,7 @@ def own_workloads(options: Namespace) -> list[Workload]:
             raise ValueError("--latent needs a --value-dim of at most --dim")
         name = f"layer-{number}" if options.model else "custom"
         workloads.append(
-            Workload(name, heads, kv_heads, dim, lengths, q_len, value_dim, latent, appends=options.append)
+            Workload(name, heads, kv_heads, dim, lengths, q_len, value_dim, latent, appends=options.append, **option)
         )
     return workloads
 
@@ -66,7 +68,8 @@ def grid_workloads(names: list[str]) -> list[Workload]:
 
 def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dtype) -> list[contenders.Contender]:
     def caches(*default: str) -> list[Cache]:
-        return [CACHES[name] for name in dict.fromkeys(options.cache or default)]
+        names = options.cache or default
+        return [CACHES[name] for name in (CACHES if "all" in names else dict.fromkeys(names))]
 
     has_both = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     kernel_types = options.kernel_type or (["auto", "ampere", "hopper"] if has_both else ["auto"])
@@ -76,7 +79,7 @@ def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dty
             each for cache in caches("hnd") for each in contenders.sweep_contenders(cache, dtype, named or ["auto"])
         ]
 
-    chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*CACHES) if "auto" in kernel_types]
+    chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
     for cache in caches("hnd", "fp8"):
         chosen += [contenders.with_kernel(contenders.xqa_contender(cache, dtype), each) for each in named]
     return chosen if options.no_peers else [*chosen, *peers.peers_on(device, dtype, not options.no_optional_peers)]

@@ -60,13 +60,21 @@ def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, T
     """The workload as a call of `decode_attention`."""
     work, format = inputs.workload, cache.format or inputs.wide
     kv = inputs.paged(format, cache.layout, BLOCK_SIZE) if cache.paged else inputs.linear(format)
+    q, options = inputs.q, dict[str, Any](window=work.window, chunk=work.chunk)
     if "mixed" in work.features:
-        return (inputs.q, kv, inputs.seq_lens), {"cu_seqlens_q": inputs.cu_seqlens_q, "max_q_len": max(work.q_lens)}
+        options |= {"cu_seqlens_q": inputs.cu_seqlens_q, "max_q_len": max(work.q_lens)}
+    else:
+        q = pad(inputs.queries(), (0, 0) * 3 + (0, work.padding))
     if work.padding and isinstance(kv, xqa.KVBlockArray):
         kv = copy(kv)
         kv.block_table = pad(kv.block_table, (0, 0, 0, work.padding))
-    q = pad(inputs.queries(), (0, 0) * 3 + (0, work.padding))
-    return (q, kv, pad(inputs.seq_lens, (0, work.padding))), {}
+    if work.listed:
+        options["token_indices"] = inputs.token_lists()[:, None].expand(*q.shape[:2], -1)
+    if work.shared_prefix and work.declares_prefix:
+        options["shared_prefix"] = work.shared_prefix
+    if format.rotary:
+        options["qv"], q = q.split([work.out_dim, format.rotary], dim=-1)
+    return (q, kv, pad(inputs.seq_lens, (0, work.padding))), options
 
 
 def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
@@ -80,8 +88,19 @@ def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
     return Prepared(attend, kernel=xqa.explain(q, kv, seq_lens, **options).kernel)
 
 
+def is_deepseek(work: Workload) -> bool:
+    return work.latent and (work.dim, work.out_dim) == (576, 512) and not work.appends
+
+
 def xqa_contender(cache: Cache, dtype: torch.dtype, impl: str = "auto") -> Contender:
-    return Contender("xqa", cache.variant, cache.format or Format(dtype), partial(prepare_xqa, cache=cache, impl=impl))
+    format = cache.format or Format(dtype)
+    return Contender(
+        "xqa",
+        cache.variant,
+        format,
+        partial(prepare_xqa, cache=cache, impl=impl),
+        lambda work: not format.rotary or (is_deepseek(work) and dtype.itemsize == 2),
+    )
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -166,9 +166,16 @@ def row_of(entrant: Entrant, samples: list[float], rates: dict[str, float], wide
 
 def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, Probe], rounds: int) -> Result:
     work, entrants, skipped = inputs.workload, [], {}
-    for contender in (each for each in contenders if each.enters(work)):
+    entries = [(contender, inputs) for contender in contenders if contender.enters(work)]
+    for first, _ in entries[:1]:
+        entries[1:1] = [
+            (replace(first, variant=f"{first.variant}, {name}"), Inputs(control, inputs.device, inputs.dtype))
+            for name, control in work.controls().items()
+            if first.library == "xqa"
+        ]
+    for contender, given in entries:
         try:
-            entrants.append(enter(contender, inputs))
+            entrants.append(enter(contender, given))
         except Exception as error:
             # A peer may fail in any way. xqa may only decline.
             declined = isinstance(error, xqa.UnsupportedError | MemoryError | torch.cuda.OutOfMemoryError)
@@ -180,8 +187,8 @@ def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, P
     samples = interleave(timers + [entrant.timer for entrant in entrants], rounds)
     rates = {name: probes[name].work / statistics.median(each) for name, each in zip(probes, samples, strict=False)}
     rows = [row_of(*timed, rates, inputs.wide) for timed in zip(entrants, samples[len(probes) :], strict=True)]
-    for row in rows:
+    for row, entrant in zip(rows, entrants, strict=True):
         # A narrow cache competes with every peer; a wider one only with its like.
         peers = [peer.seconds for peer in rows if peer.library != "xqa" and (row.narrow or not peer.narrow)]
-        row.over_best_peer = min(peers) / row.seconds if peers else None
+        row.over_best_peer = min(peers) / row.seconds if peers and entrant.workload == work else None
     return Result(work, rates, rows, skipped)

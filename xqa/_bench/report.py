@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from xqa._bench.floor import BANDWIDTH, PEAK_RATE, SHUFFLED_BANDWIDTH
-from xqa._bench.formats import HEADLINE
+from xqa._bench.formats import CACHES, HEADLINE
 from xqa._bench.measure import Result, Row
 
 
@@ -14,6 +14,14 @@ def shown_rows(result: Result) -> list[Row]:
     for row in sorted(result.rows, key=lambda row: row.seconds):
         peers.setdefault((row.library, row.narrow), row)
     return [row for row in result.rows if row.library == "xqa" or row is peers[row.library, row.narrow]]
+
+
+def remark(row: Row, result: Result) -> str:
+    if row.kernel == "plain PyTorch":
+        return f"  {row.kernel}"
+    beside = next((cache.beside for cache in CACHES.values() if cache.variant == row.variant), None)
+    plain = result.find(row.library, beside) if beside else None
+    return f"  {plain.seconds / row.seconds:.2f} x {beside}" if plain else ""
 
 
 def table(result: Result) -> str:
@@ -28,10 +36,10 @@ def table(result: Result) -> str:
     ]
     for row in rows:
         ratio = f"{row.over_best_peer:.2f}" if row.over_best_peer else "-"
-        fallback = f"  ({row.kernel})" if row.kernel == "plain PyTorch" else ""
         lines.append(
             f"  {row.name:{width}} {row.seconds * 1e6:10.1f} {row.spread:7.0%} {row.bytes_per_second / 1e9:8.1f}"
-            f" {row.floor_share:9.0%} {rows[0].seconds / row.seconds:12.2f} {ratio:>12} {row.error:7.2%}{fallback}"
+            f" {row.floor_share:9.0%} {rows[0].seconds / row.seconds:12.2f} {ratio:>12} {row.error:7.2%}"
+            + remark(row, result)
         )
     lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
     return "\n".join(lines)

@@ -16,6 +16,11 @@ class Workload:
     latent: bool = False  # the values are the keys' leading channels
     padding: int = 0  # empty requests after the others, as a graph has them
     appends: bool = False  # storing the new tokens is timed, and not attention
+    window: int | None = None
+    chunk: int | None = None
+    listed: int | None = None  # each request's queries read only so many of its tokens, chosen at random
+    shared_prefix: int = 0  # so many first tokens are the same, and in a paged cache the same blocks
+    declares_prefix: bool = True
 
     @property
     def batch(self) -> int:
@@ -37,21 +42,43 @@ class Workload:
             "mixed": not isinstance(self.q_len, int),
             "latent": self.latent,
             "value_dim": self.out_dim != self.dim and not self.latent,
+            "window": self.window,
+            "chunk": self.chunk,
+            "listed": self.listed,
         }
         return {"append"} if self.appends else {feature for feature, has in present.items() if has}
+
+    def first_seen(self, position: int) -> int:
+        return max(
+            position + 1 - self.window if self.window else 0, position - position % self.chunk if self.chunk else 0
+        )
 
     @property
     def tokens_read(self) -> int:
         """Of the cache, by attention that reads each once."""
-        return sum(self.lengths)
+        requests = zip(self.lengths, self.q_lens, strict=True)
+        tokens = sum(self.listed or length - self.first_seen(length - q_len) for length, q_len in requests)
+        return tokens - self.shared_prefix * (self.batch - 1)
 
     @property
     def operations(self) -> int:
         if self.appends:
             return 0
         requests = zip(self.lengths, self.q_lens, strict=True)
-        pairs = sum(length - later for length, q_len in requests for later in range(q_len))
+        positions = (position for length, q_len in requests for position in range(length - q_len, length))
+        pairs = sum(self.listed or position + 1 - self.first_seen(position) for position in positions)
         return 2 * self.heads * (self.dim + self.out_dim) * pairs
+
+    def controls(self) -> dict[str, "Workload"]:
+        """The calls that show what an option costs or saves, which are timed in the same rounds."""
+        if self.chunk:
+            return {f"a window of {self.chunk}": replace(self, chunk=None, window=self.chunk)}
+        if self.listed:
+            return {
+                "of ten times the length": replace(self, lengths=tuple(10 * length for length in self.lengths)),
+                f"dense over {self.listed}": replace(self, lengths=(self.listed,) * self.batch, listed=None),
+            }
+        return {"without shared_prefix": replace(self, declares_prefix=False)} if self.shared_prefix else {}
 
     def times_batch(self, factor: int) -> "Workload":
         def repeated(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,6 +109,10 @@ class Workload:
             f"values of {self.out_dim}": "value_dim" in self.features,
             " + ".join(map(requests, self.alike_requests())): True,
             f"padded to {self.batch + self.padding}": self.padding,
+            f"a window of {self.window}": self.window,
+            f"chunks of {self.chunk}": self.chunk,
+            f"{self.listed} listed": self.listed,
+            f"the first {self.shared_prefix} shared": self.shared_prefix,
         }
         return f"{self.name}: {', '.join(part for part, shown in parts.items() if shown)}"
 
@@ -108,5 +139,11 @@ GROUPS = {
         Workload("append-prefill", 32, 8, 128, (2048,), q_len=2048, appends=True),
     ],
     "latent": [Workload(f"mla-{heads}", heads, 1, 576, (4096,) * 8, value_dim=512, latent=True) for heads in (16, 128)],
+    "options": [
+        Workload("listed", 32, 8, 128, (32768,), listed=2048),
+        Workload("sparse", 128, 1, 576, (32768,) * 8, value_dim=512, latent=True, listed=2048),
+        Workload("prefix", 32, 8, 128, (8192 + 256,) * 32, shared_prefix=8192),
+        Workload("chunk", 32, 8, 128, (12288,) * 8, chunk=4096),
+    ],
 }
 WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from xqa._bench.contenders import Contender, Prepared, offering, only_for
-from xqa._bench.formats import Format
+from xqa._bench.contenders import Contender, Prepared, is_deepseek, offering, only_for
+from xqa._bench.formats import DEEPSEEK, Format
 from xqa._bench.inputs import Inputs
 
 
@@ -54,6 +54,20 @@ def prepare_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
     return Prepared(call, lambda out_and_lse: out_and_lse[0])
 
 
+def prepare_sparse_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
+    """It takes the pool's bytes, and tokens by their place in the pool."""
+    work, kv, tokens = inputs.workload, inputs.paged(DEEPSEEK, "NHD", 64), inputs.token_lists()
+    pool = kv.v.as_strided((*kv.v.shape[:-1], DEEPSEEK.token_bytes(work)), kv.v.stride())
+    places = kv.block_table.gather(1, tokens.long() // 64) * 64 + tokens % 64
+    schedule = module.get_mla_metadata(inputs.seq_lens, work.heads, work.kv_heads, work.heads, True, work.listed)
+    arguments = (inputs.queries(), pool, kv.block_table, inputs.seq_lens, work.out_dim, *schedule)
+    call = partial(module.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=places[:, None])
+    call()
+    return Prepared(call, lambda out_and_lse: out_and_lse[0])
+
+
 def mla(module: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     dense = partial(prepare_mla, module=module)
     yield Contender("FlashMLA", "blocks of 64", Format(dtype), dense, only_for("latent", "drafts"))
+    sparse, is_listed = partial(prepare_sparse_mla, module=module), only_for("listed", "latent")
+    yield Contender("FlashMLA", "656-byte tokens", DEEPSEEK, sparse, lambda work: is_listed(work) and is_deepseek(work))
