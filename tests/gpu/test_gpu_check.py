@@ -82,7 +82,7 @@ def test_rows_past_the_deadline_are_named_and_fail_the_run(tmp_path):
 
 def test_the_log_and_the_table_outlive_the_script(tmp_path):
     kill_the_script = "echo last words; kill -KILL $(awk '{print $4}' /proc/$PPID/stat)"  # the parent of `timeout`
-    run = Run(tmp_path, planted_in="'auto' '--rounds'", planted=kill_the_script)
+    run = Run(tmp_path, planted_in="'bench'", planted=kill_the_script)
     assert run.status != 0 and "last words" in run.log
     assert list(run.verdicts)[-1] == "default: kernel tests"
 
