@@ -16,7 +16,7 @@ constexpr int kInvariantPartTokens = 1024;
 constexpr int kMostInvariantParts = 32;
 
 constexpr int kBandBytes = 8192;       // of one token's keys
-constexpr int kFetchBytes = 32 << 10;  // of keys, for each quad of rows
+constexpr int kFetchBytes = 64 << 10;  // of keys, for each quad of rows
 constexpr int kFewestTileTokens = 16;
 
 int vectorBytes(const Problem& problem) {

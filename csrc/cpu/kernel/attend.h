@@ -16,8 +16,6 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
   const bool scoresValues = problem.qv.data != nullptr;
   keys.packQueries(queryStride(problem), 0);
   if (scoresValues) values.packQueries(queryStride(problem), padded(problem.dim));
-  // With this little arithmetic the prefetcher outruns memory and loses some lines, so they are asked for again.
-  const bool refetchesValues = task.quads() == 1 && !traitsOf(cache.v.type).isNarrow();
 
   Softmax<Math> softmax(problem, task, scratch);
   const int steps = keys.prefetchSteps() + softmax.prefetchSteps() + values.prefetchSteps() * (scoresValues ? 2 : 1);
@@ -42,8 +40,8 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
         keys.locate(tile, head);
         values.locate(tile, head);
-        keys.score(problem.scale, false, refetchesValues ? &values : nullptr, prefetcher);
-        if (scoresValues) values.score(problem.scale, true, nullptr, prefetcher);
+        keys.score(problem.scale, false, prefetcher);
+        if (scoresValues) values.score(problem.scale, true, prefetcher);
         softmax.update(tile, head, decay, prefetcher);
         values.weigh(decay, partial.out + head * headFloats, prefetcher);
       }

@@ -88,7 +88,7 @@ void PageWarmer::cover(const Problem& problem, const Task& task, int needed) {
     for (int head = 0; head < task.heads; head += task.headsPerFetch) listRanges(problem, task, tile, head, list);
     warmUntil_ += tile.count;
   }
-  for (int index = 0; index < list.count; ++index) __builtin_prefetch(reinterpret_cast<void*>(pages_[index]), 0, 1);
+  for (int index = 0; index < list.count; ++index) __builtin_prefetch(reinterpret_cast<void*>(pages_[index]), 0, kIntoL2);
 }
 
 }  // namespace xqa::detail::cpu

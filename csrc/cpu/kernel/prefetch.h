@@ -7,6 +7,9 @@
 
 namespace xqa::detail::cpu {
 
+// A core can wait for far more lines on behalf of its L2 cache than of its L1.
+constexpr int kIntoL2 = 2;
+
 // Walks a list of chunks at a steady pace. The pace matters: a core drops the prefetches that come in a burst.
 // Loops work on a copy, which stays in registers.
 class Prefetcher {
@@ -20,19 +23,13 @@ class Prefetcher {
     const char* chunk = reinterpret_cast<const char*>(*next_);
     if (chunk == nullptr) return;
     ++next_;
-    for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) __builtin_prefetch(chunk + offset, 0, 3);
+    for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) __builtin_prefetch(chunk + offset, 0, kIntoL2);
   }
 
  private:
   const uintptr_t* next_;
   uint32_t rate_, credit_;
 };
-
-XQA_INLINE void prefetchBlock(const char* const* vectors, int bytes) {
-  for (int offset = 0; offset < bytes; offset += kCacheLine) {
-    for (int token = 0; token < kBlockTokens; ++token) __builtin_prefetch(vectors[token] + offset, 0, 3);
-  }
-}
 
 // Fetches a tile at task.headsPerFetch heads, from number `head` on, in about so many steps.
 Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, int steps,

@@ -18,7 +18,6 @@ struct Stretch {
   const void* table;
   unsigned first, end;
   unsigned tokens;
-  BlockOrder order;
 };
 
 // Where the dot products of a quad of rows go.
@@ -99,8 +98,7 @@ struct Products {
     Prefetcher prefetcher = shared;
     const char* weights = to.weights + quad * kQuadScores * kOperandBytes;
     Floats sums[kQuad][kVectors] = {};
-    for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
-      const Int64 block = stretch.order.next(done, stretch.tokens);
+    for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
         prefetcher.step();
         Floats vectors[kVectors];
@@ -244,12 +242,9 @@ struct ProductsOf : Products<Math> {
     const Stretch stretch = shared;
     for (uint64_t channel = stretch.first; channel < stretch.end; channel += kChannels, staged += kChannels) {
       const Values<kChannels / kLanes> values{stretch, channel};
-      for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
-        const Int64 block = stretch.order.next(done, stretch.tokens);
 #pragma GCC unroll 2
-        for (Int64 token = block; token < block + kBlockTokens; token += kPerWord) {
-          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
-        }
+      for (Int64 token = 0; token < stretch.tokens; token += kPerWord) {
+        values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
       }
     }
   }

@@ -133,7 +133,7 @@ class Side {
   }
 
   // Sets the scores to scale x queries x these vectors, or adds that to them.
-  void score(float scale, bool adds, const Side* refetched, Prefetcher& prefetcher) {
+  void score(float scale, bool adds, Prefetcher& prefetcher) {
     if (!tensor_.factor.hasChannels()) scale *= tensor_.factor.of(task_.firstHead + head_);
     const int dim = padded(dim_), quadFloats = kQuad * dim / kPerWord;
     const float* queries = queries_ + head_ * quads_ * quadFloats;
@@ -146,9 +146,7 @@ class Side {
     forEachStretch(inPlace ? P::kSpanChannels : loops_.channels, [&](const Stretch& stretch) {
       loadFactors(stretch, scale * loops_.factor);
       const Scores to{scratch_.scores, factors_, adds || stretch.first > 0};
-      for (unsigned done = 0; done < stretch.tokens; done += kBlockTokens) {
-        const unsigned block = stretch.order.next(done, stretch.tokens);
-        if (refetched != nullptr) prefetchBlock(refetched->vectors_ + block, refetched->vectorBytes());
+      for (unsigned block = 0; block < stretch.tokens; block += kBlockTokens) {
         if (inRegisters_) {
           for (int quad = 0; quad < quads_; ++quad) {
             loops_.score(stretch, block, queries + quad * quadFloats,
@@ -189,15 +187,7 @@ class Side {
   template <typename Function>
   XQA_INLINE void forEachStretch(unsigned step, const Function& function) {
     const unsigned dim = dim_, whole = dim & ~(step - 1);
-    Stretch stretch{vectors_,
-                    scales_,
-                    scaleOffsets_,
-                    loops_.scaleValues,
-                    loops_.table,
-                    0,
-                    0,
-                    tokens_,
-                    BlockOrder(tensor_, vectorBytes())};
+    Stretch stretch{vectors_, scales_, scaleOffsets_, loops_.scaleValues, loops_.table, 0, 0, tokens_};
     for (; stretch.first < dim; stretch.first = stretch.end) {
       if (stretch.first < whole) {
         stretch.end = foldedGroup_ == 0 ? whole : lesser(stretch.first + foldedGroup_, whole);

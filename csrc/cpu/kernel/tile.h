@@ -5,23 +5,6 @@
 
 namespace xqa::detail::cpu {
 
-// The order in which to visit a tile's blocks. Where tokens lie far apart it is first, last, second, last but one...
-// Taken in turn, they would lead the hardware to fetch far past the tile, crowding out the prefetches that are needed.
-class BlockOrder {
- public:
-  XQA_INLINE BlockOrder(const CacheTensor& tensor, int vectorBytes) : zigzag_(tensor.slotStride > 2 * vectorBytes) {}
-
-  // The first token of the block to visit once `done` of `count` tokens are.
-  XQA_INLINE unsigned next(unsigned done, unsigned count) const {
-    if (!zigzag_) return done;
-    const unsigned half = done / (2 * kBlockTokens) * kBlockTokens;
-    return done % (2 * kBlockTokens) == 0 ? half : count - kBlockTokens - half;
-  }
-
- private:
-  bool zigzag_;
-};
-
 // Successive tokens in neighbouring slots of one row of the cache.
 struct Run {
   int token;  // the first, or kNoToken for one place that must not be read
