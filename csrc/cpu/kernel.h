@@ -17,9 +17,9 @@ constexpr int kQuad = 4;         // rows that share a vector
 constexpr int kMaxRowsPerHead = 64;
 constexpr int kMaxRows = 128;     // of all of a task's heads
 constexpr int kChannelStep = 64;  // the most channels widened at once: rows in scratch memory are padded to it
+constexpr int kScaleStep = 16;    // groups of channels are multiples of this
 constexpr int kQueryFloats = kMaxRows * kMaxHeadDim;
-constexpr int kChunkBytes = 256;  // the unit of prefetching
-constexpr int kMaxChunks = 4096, kMaxPages = 768;
+constexpr int kMaxRanges = 1024, kMaxPages = 768;
 static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kQueryFloats);
 
 XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
@@ -61,6 +61,10 @@ struct Partial {
   float* out;
 };
 
+struct Range {
+  uintptr_t begin, end;
+};
+
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
   // The kernel's input. The queries are [heads, paddedRows, queryStride], zero-padded, and include the factors of a
@@ -73,8 +77,10 @@ struct alignas(kCacheLine) Scratch {
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
   float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kChannelStep)];
+  float channelScales[2][kTileTokens][kMaxHeadDim / kScaleStep];  // of keys, and of values
   float raggedEnds[kTileTokens][kChannelStep];
-  uintptr_t chunks[kMaxChunks + 1], pages[kMaxPages];
+  Range ranges[kMaxRanges];
+  uintptr_t pages[kMaxPages];
 };
 
 // Attends to the task's tokens number [begin, end). The result lacks the values' factor.

@@ -12,13 +12,13 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
   const int headFloats = task.paddedRows() * padded(problem.valueDim);
   __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
 
-  Side<Math> keys(cache.k, problem.dim, task, scratch), values(cache.v, problem.valueDim, task, scratch);
+  Side<Math> keys(cache.k, problem.dim, task, scratch, 0), values(cache.v, problem.valueDim, task, scratch, 1);
   const bool scoresValues = problem.qv.data != nullptr;
   keys.packQueries(queryStride(problem), 0);
   if (scoresValues) values.packQueries(queryStride(problem), padded(problem.dim));
 
   Softmax<Math> softmax(problem, task, scratch);
-  const int steps = keys.prefetchSteps() + softmax.prefetchSteps() + values.prefetchSteps() * (scoresValues ? 2 : 1);
+  const int work = keys.work() + softmax.work() + values.work() * (scoresValues ? 2 : 1);
   PageWarmer pages(scratch, begin, end);
   Tile tiles[2];
   tiles[0].locateTokens(problem, task, begin, end);
@@ -35,7 +35,7 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
       const int after = first + task.headsPerFetch;
       const bool last = after == task.heads;
       Prefetcher prefetcher =
-          prefetcherFor(problem, task, last ? next : tile, last ? 0 : after, task.headsPerFetch * steps, scratch);
+          prefetcherFor(problem, task, last ? next : tile, last ? 0 : after, task.headsPerFetch * work, scratch);
       for (int head = first; head < after; ++head) {
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
         keys.locate(tile, head);

@@ -30,25 +30,23 @@ struct Avx2 {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int64>(from))));
   }
 
-  // Each code picks its magnitude out of a vector of all eight, which the token scale has picked. The code is then
-  // XORed into the top bits: that sets the sign, and takes out the three bits that the entry has XORed in.
+  // The eight magnitudes. A code is XORed into the top bits of the one that it picks: that sets the sign, and takes
+  // out the three bits that are XORed in here.
+  template <Element kType>
+  struct Entry {
+    Ints values;
+    Entry() = default;
+    XQA_RARE explicit Entry(float scale) : values{} {
+      for (int code = 0; code < 8; ++code) values[code] = bitCast<int>(Format<kType>::widen(code) * scale) ^ code << 28;
+    }
+  };
+
   template <Element kType, Scaling kScaling>
-  struct Nibbles : Reader {
-    struct Entry {
-      Ints values;
-      Entry() = default;
-      XQA_RARE explicit Entry(float scale) : values{} {
-        for (int code = 0; code < 8; ++code) {
-          values[code] = bitCast<int>(Format<kType>::widen(code) * scale) ^ code << 28;
-        }
-      }
-    };
-    static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
+  struct Nibbles : TableReader<Entry<kType>, kScaling> {
     static XQA_INLINE void read(const Cursor& at, Floats* operands) {
       constexpr Ints kShifts{0, 4, 8, 12, 16, 20, 24, 28};
-      const unsigned scale = kScaling == Scaling::kByte ? at.scaleCode(0) : 0;
-      const auto values = bitCast<__m256i>(static_cast<const Entry*>(at.table)[scale].values);
-      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const auto values = bitCast<__m256i>(Nibbles::entry(at, 0).values);
+      XQA_UNROLL for (int vector = 0; vector < 2; ++vector) {
         const auto codes = bitCast<__m256i>(bitCast<Ints>(splat(at.data + 4 * vector)) >> kShifts);
         operands[vector] = bitCast<Floats>(_mm256_permutevar8x32_epi32(values, codes) ^ _mm256_slli_epi32(codes, 28));
       }

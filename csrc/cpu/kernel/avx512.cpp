@@ -20,26 +20,24 @@ struct Avx512Widening : Avx512 {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
   }
 
-  // Each code picks its value out of a vector of all sixteen, which the token scale has picked.
+  template <Element kType>
+  struct Entry {
+    Floats values;
+    Entry() = default;
+    XQA_RARE explicit Entry(float scale) : values{} {
+      for (int code = 0; code < 16; ++code) values[code] = Format<kType>::widen(code) * scale;
+    }
+  };
+
   template <Element kType, Scaling kScaling>
-  struct Nibbles : Reader {
-    struct Entry {
-      Floats values;
-      Entry() = default;
-      XQA_RARE explicit Entry(float scale) : values{} {
-        for (int code = 0; code < 16; ++code) values[code] = Format<kType>::widen(code) * scale;
-      }
-    };
+  struct Nibbles : TableReader<Entry<kType>, kScaling> {
     static constexpr bool kInOrder = false;
     static constexpr int channelAt(int place) { return place / 16 * 16 + place % 2 * 8 + place % 16 / 2; }
-    static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
     static XQA_INLINE void read(const Cursor& at, Floats* operands) {
       constexpr Ints kShifts{0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28};
-      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      XQA_UNROLL for (int vector = 0; vector < 2; ++vector) {
         const Ints codes = bitCast<Ints>(_mm512_set1_epi64(load<Int64>(at.data + 8 * vector))) >> kShifts;
-        const unsigned scale = kScaling == Scaling::kByte ? at.scaleCode(vector * kLanes) : 0;
-        operands[vector] =
-            _mm512_permutexvar_ps(bitCast<__m512i>(codes), static_cast<const Entry*>(at.table)[scale].values);
+        operands[vector] = _mm512_permutexvar_ps(bitCast<__m512i>(codes), Nibbles::entry(at, vector * kLanes).values);
       }
     }
   };

@@ -45,31 +45,32 @@ struct Bytes : Reader {
   }
 };
 
-// Each code picks its value out of the sixteen that its group's token scale has picked.
+template <Element kType>
+struct alignas(32) Entry {
+  uint16_t values[16];
+  Entry() = default;
+  XQA_RARE explicit Entry(float scale) : values{} {
+    for (int code = 0; code < 16; ++code) values[code] = BFloat16::narrow(Format<kType>::widen(code) * scale);
+  }
+};
+
 template <Element kType, Scaling kScaling>
-struct Nibbles : Reader {
-  struct alignas(32) Entry {
-    uint16_t values[16];
-    Entry() = default;
-    XQA_RARE explicit Entry(float scale) : values{} {
-      for (int code = 0; code < 16; ++code) values[code] = BFloat16::narrow(Format<kType>::widen(code) * scale);
-    }
-  };
+struct Nibbles : TableReader<Entry<kType>, kScaling> {
   static constexpr int kVectors = 1;
   static constexpr bool kInOrder = false;
   static constexpr int channelAt(int place) { return place % 8 * 4 + place / 8; }
-  static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {
-    const auto* entries = static_cast<const Entry*>(at.table);
-    constexpr Int64 kFours = 0x0004000400040004, kSecondGroup = 0x0010001000100010;
-    const __m512i shifts = _mm512_setr_epi64(0, 0, kFours, kFours, 2 * kFours, 2 * kFours, 3 * kFours, 3 * kFours);
+    constexpr Int64 kOnes = 0x0001000100010001;
+    const __m512i shifts = _mm512_setr_epi64(0, 0, 4 * kOnes, 4 * kOnes, 8 * kOnes, 8 * kOnes, 12 * kOnes, 12 * kOnes);
     __m512i codes = _mm512_srlv_epi16(_mm512_broadcast_i32x4(load<__m128i>(at.data)), shifts), values;
-    if constexpr (kScaling == Scaling::kNone) {
-      values = _mm512_broadcast_i64x4(load<__m256i>(entries));
+    const auto first = load<__m256i>(&Nibbles::entry(at, 0));
+    if constexpr (kScaling == Scaling::kBytePer16) {
+      constexpr int kAndThenOr = 0xea;
+      codes = _mm512_ternarylogic_epi64(codes, _mm512_set1_epi16(15), _mm512_setr4_epi64(0, 16 * kOnes, 0, 16 * kOnes),
+                                        kAndThenOr);
+      values = _mm512_inserti64x4(_mm512_castsi256_si512(first), load<__m256i>(&Nibbles::entry(at, kScaleStep)), 1);
     } else {
-      codes = (codes & _mm512_set1_epi16(15)) | _mm512_setr4_epi64(0, kSecondGroup, 0, kSecondGroup);
-      values = _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(entries + at.scaleCode(0))),
-                                  load<__m256i>(entries + at.scaleCode(kScaleStep)), 1);
+      values = _mm512_broadcast_i64x4(first);
     }
     operands[0] = bitCast<Floats>(_mm512_permutexvar_epi16(codes, values));
   }
@@ -78,11 +79,12 @@ struct Nibbles : Reader {
 // Another reader's operands, which are in order, times token scales that leave them exact.
 template <typename Unscaled>
 struct ExactlyScaled : Unscaled {
+  static constexpr Scaling kScaling = Scaling::kFloats;
   static constexpr int kMostQuads = 0;
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {
     Unscaled::read(at, operands);
     XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
-      const auto scale = [&](int group) { return Avx512::splat(at.scaleValues + at.scaleCode(group * kScaleStep)); };
+      const auto scale = [&](int group) { return Avx512::splat(at.floatScale(group * kScaleStep)); };
       const Floats scales = _mm512_mask_mov_ps(scale(2 * vector), 0xff00, scale(2 * vector + 1));
       const auto pairs = bitCast<Avx512::Ints>(operands[vector]);
       const auto even = bitCast<__m512i>(bitCast<Floats>(pairs << 16) * scales);
@@ -114,11 +116,11 @@ struct BFloat16Math : Avx512 {
     constexpr FormatTraits kTraits = Format<kType>::kTraits;
     if constexpr (kType == kOperand) {
       return Operands<BFloat16Math, 1>{};
-    } else if constexpr (!kTraits.isNarrow() || kScaling == Scaling::kFloat) {
+    } else if constexpr (!kTraits.isNarrow() || (kTraits.bits == 4 && kScaling == Scaling::kFloats)) {
       return;
     } else if constexpr (kTraits.bits == 4) {
       return Nibbles<kType, kScaling>{};
-    } else if constexpr (kScaling == Scaling::kByte) {
+    } else if constexpr (kScaling != Scaling::kNone) {
       return ExactlyScaled<Bytes<kType>>{};
     } else {
       static_assert(kTraits.bits == 8);

@@ -40,16 +40,16 @@ void listRanges(const Problem& problem, const Task& task, const Tile& tile, int 
   }
 }
 
-struct ChunkList {
-  uintptr_t* chunks;
+struct RangeList {
+  Range* ranges;
   int count = 0;
+  Int64 chunks = 0;
 
   void add(uintptr_t address, Int64 bytes) {
-    const uintptr_t first = address / kCacheLine * kCacheLine;
-    const int added = lesser<Int64>(ceilDiv<uintptr_t>(address + bytes - first, kChunkBytes), kMaxChunks - count);
-    uintptr_t* next = chunks + count;
-    for (Int64 index = 0; index < added; ++index) next[index] = first + index * kChunkBytes;
-    count += added;
+    if (count == kMaxRanges || bytes <= 0) return;
+    const Range range{address / kCacheLine * kCacheLine, address + bytes};
+    ranges[count++] = range;
+    chunks += ceilDiv<uintptr_t>(range.end - range.begin, Prefetcher::kChunkBytes);
   }
 };
 
@@ -71,12 +71,11 @@ struct PageList {
 
 }  // namespace
 
-Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, int steps,
+Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work,
                          Scratch& scratch) {
-  ChunkList list{scratch.chunks};
+  RangeList list{scratch.ranges};
   listRanges(problem, task, tile, head, list);
-  list.chunks[list.count] = 0;
-  return {list.chunks, list.count, steps};
+  return {list.ranges, list.count, list.chunks, work};
 }
 
 void PageWarmer::cover(const Problem& problem, const Task& task, int needed) {
@@ -88,7 +87,8 @@ void PageWarmer::cover(const Problem& problem, const Task& task, int needed) {
     for (int head = 0; head < task.heads; head += task.headsPerFetch) listRanges(problem, task, tile, head, list);
     warmUntil_ += tile.count;
   }
-  for (int index = 0; index < list.count; ++index) __builtin_prefetch(reinterpret_cast<void*>(pages_[index]), 0, kIntoL2);
+  for (int index = 0; index < list.count; ++index)
+    __builtin_prefetch(reinterpret_cast<void*>(pages_[index]), 0, kIntoL2);
 }
 
 }  // namespace xqa::detail::cpu

@@ -10,29 +10,45 @@ namespace xqa::detail::cpu {
 // A core can wait for far more lines on behalf of its L2 cache than of its L1.
 constexpr int kIntoL2 = 2;
 
-// Walks a list of chunks at a steady pace. The pace matters: a core drops the prefetches that come in a burst.
-// Loops work on a copy, which stays in registers.
+// Walks some ranges of memory at the pace of the arithmetic, since a core stalls on a long burst of prefetches.
 class Prefetcher {
  public:
-  // Spreads the chunks over `steps` calls of `step`, at most one to a call. A zero ends the list.
-  XQA_INLINE Prefetcher(const uintptr_t* chunks, int count, int steps)
-      : next_(chunks), rate_(count >= steps ? UINT32_MAX : (uint64_t{1} << 32) * count / steps), credit_(UINT32_MAX) {}
+  // Spreads the ranges, which have so many chunks, over so much work. A unit of work is one vector multiplication.
+  XQA_INLINE Prefetcher(const Range* ranges, int count, Int64 chunks, Int64 work)
+      : range_(ranges), lastRange_(ranges + count), rate_(chunks * kOneChunk / work + 1) {}
 
-  XQA_INLINE void step() {
-    if (!__builtin_add_overflow(credit_, rate_, &credit_)) return;
-    const char* chunk = reinterpret_cast<const char*>(*next_);
-    if (chunk == nullptr) return;
-    ++next_;
-    for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) __builtin_prefetch(chunk + offset, 0, kIntoL2);
+  XQA_INLINE void advance(Int64 work) {
+    Int64 credit = credit_ + rate_ * work;
+    uintptr_t next = next_;
+    for (; credit >= kOneChunk; credit -= kOneChunk, next += kChunkBytes) {
+      if (next >= end_) {
+        if (range_ == lastRange_) {
+          credit = rate_ = 0;
+          break;
+        }
+        next = range_->begin;
+        end_ = range_++->end;
+      }
+      for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(next + offset), 0, kIntoL2);
+      }
+    }
+    credit_ = credit;
+    next_ = next;
   }
 
+  static constexpr int kChunkBytes = 4 * kCacheLine;
+
  private:
-  const uintptr_t* next_;
-  uint32_t rate_, credit_;
+  static constexpr Int64 kOneChunk = 1 << 24;
+
+  const Range *range_, *lastRange_;
+  uintptr_t next_ = 0, end_ = 0;
+  Int64 rate_, credit_ = 0;
 };
 
-// Fetches a tile at task.headsPerFetch heads, from number `head` on, in about so many steps.
-Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, int steps,
+// Fetches a tile at task.headsPerFetch heads, from number `head` on, during so much work.
+Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work,
                          Scratch& scratch);
 
 // Brings the coming pages into the TLB, many at a time. Page-table walks overlap only when they are asked for

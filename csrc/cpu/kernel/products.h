@@ -1,7 +1,6 @@
 // The inner loops of the two matrix products, for one KV head and one tile.
 //
 // Scores and weights are [quad][kTileTokens / kSpan] vectors, each of a quad of rows by kSpan tokens.
-// Every loop steps the prefetcher about once for each kSums multiplications.
 #pragma once
 
 #include "cpu/kernel/prefetch.h"
@@ -13,8 +12,6 @@ namespace xqa::detail::cpu {
 struct Stretch {
   const char* const* vectors;  // for each token, where its channel 0 is or would be
   const char* const* scales;
-  const Int64* scaleOffsets;
-  const float* scaleValues;
   const void* table;
   unsigned first, end;
   unsigned tokens;
@@ -44,6 +41,7 @@ struct Products {
   static constexpr int kSpanChannels = kSpan * kPerWord, kVectorChannels = kLanes * kPerWord;
   static constexpr int kSums = Math::kRegisters / 2;  // vectors that a product keeps in registers
   static constexpr int kSlab = kSums / kQuad;         // vectors of each row's channels in one pass over a tile
+  static constexpr int kStagingWork = 3;  // multiplications that take as long as widening and storing a vector
 
   static XQA_INLINE void put(const Scores& to, unsigned token, const Floats* spans) {
     Floats scores = V::transposeSums(spans) * Math::splatSpan(to.factors + token);
@@ -65,15 +63,14 @@ struct Products {
 
   template <int kQuads, int kTokens>
   static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, unsigned first,
-                                    const float* queries, Scores to, Prefetcher& shared) {
-    Prefetcher prefetcher = shared;
+                                    const float* queries, Scores to, Prefetcher& prefetcher) {
+    prefetcher.advance((stretch.end - stretch.first) / kSpanChannels * kQuads * kTokens);
     Floats sums[kQuads][kTokens] = {};
     // One counter indexes everything, or the keys' addresses would not all fit in registers.
     const Int64 last = stretch.first * kOperandBytes;
     Int64 offset = stretch.end * kOperandBytes;
     do {
       offset -= kSpanBytes;
-      prefetcher.step();
       Floats query[kQuads];
       XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
         query[quad] = load<Floats>(queries + offset * kQuads + quad * kLanes);
@@ -85,7 +82,6 @@ struct Products {
         }
       }
     } while (offset != last);
-    shared = prefetcher;
     XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad, to.scores += kQuadScores) {
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) put(to, first + token, sums[quad] + token);
     }
@@ -94,13 +90,12 @@ struct Products {
   // Adds kVectors * kLanes channels for one quad. `values(token, vectors)` loads them for the tokens of one word.
   template <int kVectors, typename Values>
   static XQA_INLINE void weigh(const Values& values, const Stretch& stretch, unsigned channel, int quad, const Sums& to,
-                               Prefetcher& shared) {
-    Prefetcher prefetcher = shared;
+                               Prefetcher& prefetcher) {
     const char* weights = to.weights + quad * kQuadScores * kOperandBytes;
     Floats sums[kQuad][kVectors] = {};
     for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
+      prefetcher.advance(kBlockTokens / kPerWord * kQuad * kVectors);
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
-        prefetcher.step();
         Floats vectors[kVectors];
         values(block + token, vectors);
         XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
@@ -112,7 +107,6 @@ struct Products {
         }
       }
     }
-    shared = prefetcher;
     float* out = to.out + quad * kQuad * to.stride + channel;
     const Int64 stride = to.stride;
     const float* decay = to.decay + quad * kLanes;
@@ -157,50 +151,52 @@ struct ProductsOf : Products<Math> {
   static constexpr int kVectors = Reader::kVectors, kChannels = kVectors * kVectorChannels;
   static_assert(kChannelStep % kChannels == 0 && kChannels % (2 * kLanes) == 0);
 
-  static XQA_INLINE void read(const Stretch& stretch, Int64 token, uint64_t channel, Floats* operands) {
-    constexpr unsigned kBytes = Format<kType>::kTraits.bytesFor(kChannels);
-    Reader::read({stretch.vectors[token] + channel / kChannels * kBytes, stretch.scales[token],
-                  stretch.scaleOffsets + channel / kScaleStep, stretch.scaleValues, stretch.table},
+  // Reads are counted from channel 0.
+  static XQA_INLINE void read(const Stretch& stretch, Int64 token, Int64 number, Floats* operands) {
+    constexpr int kBytes = Format<kType>::kTraits.bytesFor(kChannels), kGroup = groupOf(Reader::kScaling);
+    constexpr int kScaleBytes = Reader::kScaling == Scaling::kFloats ? sizeof(float) : 1;
+    const Int64 group =
+        kChannels >= kGroup ? number * (kChannels / kGroup) : number / (kGroup / lesser(kChannels, kGroup));
+    Reader::read({stretch.vectors[token] + number * kBytes, stretch.scales[token] + group * kScaleBytes, stretch.table},
                  operands);
   }
 
   // For a block of keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
   // span `s` is that of row `s ^ j`.
   static void score(const Stretch& shared, unsigned block, const float* queries, const Scores& to,
-                    Prefetcher& sharedPrefetcher) {
+                    Prefetcher& prefetcher) {
     constexpr int kTokens = P::kSums / kQuad;
     const Stretch stretch = shared;
-    Prefetcher prefetcher = sharedPrefetcher;
 #pragma GCC unroll 1
     for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
+      prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * P::kSums);
       Floats sums[kTokens][kQuad] = {};
-      uint64_t channel = stretch.first;
+      Int64 number = stretch.first / kChannels;
       do {
         Floats keys[kTokens][kVectors];
-        XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, channel, keys[token]);
+        XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, number, keys[token]);
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-          prefetcher.step();
           XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
-            const auto query = load<Floats>(queries + channel * (kQuad / kPerWord) + (vector * kQuad + row) * kLanes);
+            const auto query = load<Floats>(queries + ((number * kVectors + vector) * kQuad + row) * kLanes);
             XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
               sums[token][row] = Math::multiplyAdd(query, keys[token][vector], sums[token][row]);
             }
           }
         }
-      } while ((channel += kChannels) != stretch.end);
+      } while (++number != stretch.end / kChannels);
       Floats spans[kTokens];
       XQA_UNROLL for (int token = 0; token < kTokens; ++token) spans[token] = P::V::gatherRows(sums[token]);
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) P::put(to, first + token, spans + token);
     }
-    sharedPrefetcher = prefetcher;
   }
 
   // Widens a block of keys into rows of kMaxHeadDim operands.
-  static void stageKeys(const Stretch& shared, unsigned block, float* staged) {
+  static void stageKeys(const Stretch& shared, unsigned block, float* staged, Prefetcher& prefetcher) {
     const Stretch stretch = shared;
+    prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kBlockTokens * P::kStagingWork);
     for (unsigned token = block; token < block + kBlockTokens; ++token, staged += kMaxHeadDim / kPerWord) {
-      for (uint64_t channel = stretch.first; channel < stretch.end; channel += kChannels) {
-        read(stretch, token, channel, reinterpret_cast<Floats*>(staged + channel / kPerWord));
+      for (unsigned channel = stretch.first; channel < stretch.end; channel += kChannels) {
+        read(stretch, token, channel / kChannels, reinterpret_cast<Floats*>(staged + channel / kPerWord));
       }
     }
   }
@@ -208,12 +204,12 @@ struct ProductsOf : Products<Math> {
   template <int kCount>
   struct Values {
     const Stretch& stretch;
-    uint64_t channel;
+    Int64 number;
     XQA_INLINE void operator()(Int64 first, Floats* mixed) const {
-      XQA_UNROLL for (int done = 0; done < kCount * kLanes; done += kChannels) {
+      XQA_UNROLL for (int done = 0; done < kCount * kLanes / kChannels; ++done) {
         Floats operands[kPerWord][kVectors];
         XQA_UNROLL for (int token = 0; token < kPerWord; ++token) {
-          read(stretch, first + token, channel + done, operands[token]);
+          read(stretch, first + token, number + done, operands[token]);
         }
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector, mixed += kPerWord) {
           const Floats tokens[] = {operands[0][vector], operands[kPerWord - 1][vector]};
@@ -229,22 +225,26 @@ struct ProductsOf : Products<Math> {
     for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes) {
       for (int quad = 0; quad < to.quads; ++quad) {
         if (kLeast == kSlab || stretch.end - channel >= kSlab * kLanes) {
-          P::template weigh<kSlab>(Values<kSlab>{stretch, channel}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kSlab>(Values<kSlab>{stretch, channel / kChannels}, stretch, channel, quad, to, prefetcher);
         } else {
-          P::template weigh<kLeast>(Values<kLeast>{stretch, channel}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kLeast>(Values<kLeast>{stretch, channel / kChannels}, stretch, channel, quad, to,
+                                    prefetcher);
         }
       }
     }
   }
 
   // Widens up to kChannelStep channels of every token: few enough to stay in the L1 cache.
-  static void stageValues(const Stretch& shared, float* staged) {
+  static void stageValues(const Stretch& shared, float* staged, Prefetcher& prefetcher) {
     const Stretch stretch = shared;
-    for (uint64_t channel = stretch.first; channel < stretch.end; channel += kChannels, staged += kChannels) {
-      const Values<kChannels / kLanes> values{stretch, channel};
+    for (unsigned channel = stretch.first; channel < stretch.end; channel += kChannels, staged += kChannels) {
+      const Values<kChannels / kLanes> values{stretch, channel / kChannels};
+      for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
+        prefetcher.advance(kBlockTokens * kVectors * P::kStagingWork);
 #pragma GCC unroll 2
-      for (Int64 token = 0; token < stretch.tokens; token += kPerWord) {
-        values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
+        for (Int64 token = block; token < block + kBlockTokens; token += kPerWord) {
+          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
+        }
       }
     }
   }

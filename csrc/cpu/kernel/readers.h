@@ -13,21 +13,19 @@
 
 namespace xqa::detail::cpu {
 
-constexpr int kScaleStep = 16;  // groups of channels are multiples of this
+// The token scales that a reader multiplies by, which lie side by side.
+enum class Scaling { kNone, kFloats, kBytePer16, kBytePer32 };
 
-// What a reader multiplies each channel by.
-enum class Scaling { kNone, kByte, kFloat };
+constexpr int groupOf(Scaling scaling) { return scaling == Scaling::kBytePer32 ? 32 : kScaleStep; }
 
 // Where a read finds its channels, and their token scales.
 struct Cursor {
   const char* data;
   const char* scales;
-  const Int64* scaleOffsets;  // for each kScaleStep channels from here on
-  const float* scaleValues;   // of each code of a one-byte scale
-  const void* table;          // the reader's own
+  const void* table;  // the reader's own
 
-  XQA_INLINE const char* scale(int channel) const { return scales + scaleOffsets[channel / kScaleStep]; }
-  XQA_INLINE unsigned scaleCode(int channel) const { return load<uint8_t>(scale(channel)); }
+  // Of the read's own channel number `channel`.
+  XQA_INLINE const char* floatScale(int channel) const { return scales + channel / kScaleStep * sizeof(float); }
 };
 
 // A reader's defaults. It adds `read(cursor, operands)`, which gives kVectors vectors.
@@ -36,6 +34,7 @@ struct Reader {
   static constexpr int kMostQuads = 1;       // that it serves from registers; more share a widened copy
   static constexpr float kFactor = 1;        // the real values are the operands times this
   static constexpr bool kIsOperand = false;  // it only loads
+  static constexpr Scaling kScaling = Scaling::kNone;
   static constexpr bool kInOrder = true;
   // Which channel is at each place among the operands. The order repeats every 2 * kLanes.
   static constexpr int channelAt(int place) { return place; }
@@ -65,6 +64,17 @@ const Entry* entriesForScales(Element scaleType) {
     });
   }
 }
+
+// For a 4-bit format. A one-byte scale picks an `Entry` of scaled values, out of which each code picks its own.
+template <typename Entry, Scaling kHow>
+struct TableReader : Reader {
+  static constexpr Scaling kScaling = kHow;
+  static XQA_INLINE const void* table(Element scaleType) { return entriesForScales<Entry, kScaling>(scaleType); }
+  static XQA_INLINE const Entry& entry(const Cursor& at, int channel) {
+    const unsigned code = kScaling == Scaling::kNone ? 0 : load<uint8_t>(at.scales + channel / groupOf(kScaling));
+    return static_cast<const Entry*>(at.table)[code];
+  }
+};
 
 template <typename Math, int kCount>
 struct Operands : Reader {
@@ -128,15 +138,13 @@ struct SignedBytes : Reader {
 };
 
 // Another reader's float32 operands, times their token scales.
-template <typename Math, typename Unscaled, Scaling kScaling>
+template <typename Math, typename Unscaled>
 struct Scaled : Unscaled {
-  static constexpr int kMostQuads = kScaling == Scaling::kByte ? Unscaled::kMostQuads : 0;
+  static constexpr Scaling kScaling = Scaling::kFloats;
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     Unscaled::read(at, operands);
     XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
-      const int channel = vector * Math::kLanes;
-      operands[vector] *= kScaling == Scaling::kFloat ? Math::splat(at.scale(channel))
-                                                      : Math::splat(at.scaleValues + at.scaleCode(channel));
+      operands[vector] *= Math::splat(at.floatScale(vector * Math::kLanes));
     }
   }
 };
@@ -163,10 +171,10 @@ struct Float32Math : Isa {
   // A reader, or nothing for a format that these products are never given.
   template <Element kType, Scaling kScaling>
   static constexpr auto reader() {
-    if constexpr (Isa::kWidens && Format<kType>::kTraits.bits == 4 && kScaling != Scaling::kFloat) {
+    if constexpr (Isa::kWidens && Format<kType>::kTraits.bits == 4 && kScaling != Scaling::kFloats) {
       return typename Isa::template Nibbles<kType, kScaling>{};
     } else if constexpr (kScaling != Scaling::kNone) {
-      return Scaled<Float32Math, decltype(reader<kType, Scaling::kNone>()), kScaling>{};
+      return Scaled<Float32Math, decltype(reader<kType, Scaling::kNone>())>{};
     } else if constexpr (kType == kOperand) {
       return Operands<Float32Math, 2>{};
     } else if constexpr (kType == Element::kBFloat16) {

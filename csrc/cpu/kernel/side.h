@@ -13,37 +13,35 @@ struct Loops {
   int channels, mostQuads;
   float factor;
   bool isOperand;
-  const float* scaleValues;  // null unless the token scales have one byte
+  Scaling scaling;
   const void* table;
   void (*score)(const Stretch&, unsigned block, const float* queries, const Scores&, Prefetcher&);
   void (*weigh)(const Stretch&, const Sums&, Prefetcher&);
-  void (*stageKeys)(const Stretch&, unsigned block, float* staged);
-  void (*stageValues)(const Stretch&, float* staged);
+  void (*stageKeys)(const Stretch&, unsigned block, float* staged, Prefetcher&);
+  void (*stageValues)(const Stretch&, float* staged, Prefetcher&);
   void (*arrange)(float*, int);
   void (*restore)(float*, int);
 
   static Loops of(const CacheTensor& tensor, int dim) {
-    const Element scaleType = tensor.tokenScales.type;
-    const bool byteScales = tensor.tokenScales.group != 0 && scaleType != Element::kFloat32;
-    Loops loops = withFormat(tensor.type, [&](auto format) {
+    const TokenScales& scales = tensor.tokenScales;
+    return withFormat(tensor.type, [&](auto format) {
       constexpr Element kType = decltype(format)::kType;
-      if constexpr (Format<kType>::kTraits.isNarrow()) {
-        if (scalesEachChannel(tensor, dim)) {
-          return byteScales ? of<kType, Scaling::kByte>(scaleType) : of<kType, Scaling::kFloat>(scaleType);
+      constexpr FormatTraits kTraits = Format<kType>::kTraits;
+      const bool scaled = scalesEachChannel(tensor, dim);
+      if constexpr (kTraits.bits == 4) {
+        if (scaled && scales.type != Element::kFloat32) {
+          const bool per32 = scales.group == 32 && scales.groupStride == 1;
+          return per32 ? of<kType, Scaling::kBytePer32>(scales.type) : of<kType, Scaling::kBytePer16>(scales.type);
         }
       }
-      return of<kType, Scaling::kNone>(scaleType);
+      if constexpr (kTraits.isNarrow()) {
+        if (scaled) return of<kType, Scaling::kFloats>(scales.type);
+      }
+      return of<kType, Scaling::kNone>(scales.type);
     });
-    if (byteScales) loops.scaleValues = &entriesForScales<Value, Scaling::kByte>(scaleType)->value;
-    return loops;
   }
 
  private:
-  struct Value {
-    float value;
-    explicit Value(float scale = 0) : value(scale) {}
-  };
-
   template <Element kType, Scaling kScaling>
   static Loops of(Element scaleType) {
     using Reader = decltype(Math::template reader<kType, kScaling>());
@@ -54,6 +52,7 @@ struct Loops {
       loops.mostQuads = Reader::kMostQuads;
       loops.factor = Reader::kFactor;
       loops.isOperand = Reader::kIsOperand;
+      loops.scaling = Reader::kScaling;
       loops.table = Reader::table(scaleType);
       if constexpr (Reader::kMostQuads > 0) {
         loops.score = P::score;
@@ -74,8 +73,13 @@ class Side {
   using Floats = typename Math::Floats;
   static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
 
+  struct ScaleValue {
+    float value;
+    explicit ScaleValue(float scale = 0) : value(scale) {}
+  };
+
  public:
-  Side(const CacheTensor& tensor, int dim, const Task& task, Scratch& scratch)
+  Side(const CacheTensor& tensor, int dim, const Task& task, Scratch& scratch, int side)
       : tensor_(tensor),
         task_(task),
         scratch_(scratch),
@@ -84,17 +88,16 @@ class Side {
         dim_(dim),
         quads_(task.quads()),
         foldedGroup_(scalesEachChannel(tensor, dim) ? 0 : tensor.tokenScales.group),
-        inRegisters_(quads_ <= loops_.mostQuads) {
-    const TokenScales& scales = tensor.tokenScales;
-    if (scales.group == 0) return;
-    for (int channel = 0; channel < padded(dim); channel += kScaleStep) {
-      scaleOffsets_[channel / kScaleStep] = lesser(channel, dim - 1) / scales.group * scales.groupStride;
-    }
-  }
+        inRegisters_(quads_ <= loops_.mostQuads),
+        scaleValues_(tensor.tokenScales.group == 0
+                         ? nullptr
+                         : entriesForScales<ScaleValue, Scaling::kBytePer16>(tensor.tokenScales.type)),
+        channelScales_(scratch.channelScales[side]) {}
 
-  // How often one of the products steps the prefetcher, for one head and a whole tile.
-  XQA_INLINE int prefetchSteps() const {
-    return task_.tileTokens * task_.paddedRows() * ceilDiv(dim_, P::kVectorChannels) / P::kSums;
+  // Of one of the products, for one head and a whole tile.
+  XQA_INLINE int work() const {
+    const int staging = inRegisters_ || loops_.isOperand ? 0 : P::kStagingWork;
+    return task_.tileTokens * ceilDiv(dim_, P::kVectorChannels) * (task_.paddedRows() + staging);
   }
 
   // Lays out the queries that start `offset` floats into each of the kernel's rows, for `score`.
@@ -130,6 +133,7 @@ class Side {
     tile.address(tensor_.tokenScales, task_.firstHead + head, scales_);
     // The zeros have no room for scales that lie far apart, so a token that is not read borrows another's.
     if (!tile.allSeen) lendScales();
+    if (loops_.scaling != Scaling::kNone && !readsScalesInPlace()) copyScales();
   }
 
   // Sets the scores to scale x queries x these vectors, or adds that to them.
@@ -154,7 +158,7 @@ class Side {
           }
           continue;
         }
-        if (!inPlace) loops_.stageKeys(stretch, block, scratch_.staged);
+        if (!inPlace) loops_.stageKeys(stretch, block, scratch_.staged, prefetcher);
         P::scoreOperands(inPlace ? stretch.vectors + block : staged, stretch, block, queries, dim, quads_, to,
                          prefetcher);
       }
@@ -171,7 +175,7 @@ class Side {
       if (inRegisters_ || (loops_.isOperand && quads_ <= 4)) return loops_.weigh(stretch, to, prefetcher);
       for (Stretch part = stretch; part.first < stretch.end; part.first = part.end) {
         part.end = lesser(part.first + kChannelStep, stretch.end);
-        loops_.stageValues(part, scratch_.staged);
+        loops_.stageValues(part, scratch_.staged, prefetcher);
         P::weighStaged(scratch_.staged, part, to, prefetcher);
       }
     });
@@ -187,7 +191,7 @@ class Side {
   template <typename Function>
   XQA_INLINE void forEachStretch(unsigned step, const Function& function) {
     const unsigned dim = dim_, whole = dim & ~(step - 1);
-    Stretch stretch{vectors_, scales_, scaleOffsets_, loops_.scaleValues, loops_.table, 0, 0, tokens_};
+    Stretch stretch{vectors_, scales_, loops_.table, 0, 0, tokens_};
     for (; stretch.first < dim; stretch.first = stretch.end) {
       if (stretch.first < whole) {
         stretch.end = foldedGroup_ == 0 ? whole : lesser(stretch.first + foldedGroup_, whole);
@@ -218,20 +222,46 @@ class Side {
     }
   }
 
+  XQA_INLINE bool readsScalesInPlace() const {
+    const TokenScales& scales = tensor_.tokenScales;
+    const bool floats = loops_.scaling == Scaling::kFloats;
+    return floats == (scales.type == Element::kFloat32) && scales.groupStride == traitsOf(scales.type).bytesFor(1) &&
+           scales.group == groupOf(loops_.scaling) && dim_ % loops_.channels == 0;
+  }
+
+  // Gives the reader the scales as it needs them: side by side, one for each kScaleStep channels.
+  void copyScales() {
+    const TokenScales& scales = tensor_.tokenScales;
+    const unsigned tokens = tokens_;
+    for (int step = 0; step < padded(dim_) / kScaleStep; ++step) {
+      const Int64 offset = lesser(step * kScaleStep, dim_ - 1) / scales.group * scales.groupStride;
+      for (unsigned token = 0; token < tokens; ++token) {
+        const char* scale = scales_[token] + offset;
+        float* copies = channelScales_[token];
+        if (loops_.scaling != Scaling::kFloats) {
+          reinterpret_cast<char*>(copies)[step] = *scale;
+        } else {
+          copies[step] = scaleValues_ == nullptr ? load<float>(scale) : scaleValues_[load<uint8_t>(scale)].value;
+        }
+      }
+    }
+    for (unsigned token = 0; token < tokens; ++token) scales_[token] = reinterpret_cast<char*>(channelScales_[token]);
+  }
+
   // Each token's scale for the stretch, if it is folded, times `factor`.
   void loadFactors(const Stretch& stretch, float factor) {
     if (foldedGroup_ == 0) {
       for (float& each : factors_) each = factor;
       return;
     }
-    const Int64 offset = scaleOffsets_[stretch.first / kScaleStep];
+    const Int64 offset = stretch.first / foldedGroup_ * tensor_.tokenScales.groupStride;
     const unsigned tokens = tokens_;
-    if (loops_.scaleValues == nullptr) {
+    if (scaleValues_ == nullptr) {
       for (unsigned token = 0; token < tokens; ++token) factors_[token] = load<float>(scales_[token] + offset) * factor;
       return;
     }
     for (unsigned token = 0; token < tokens; ++token) {
-      factors_[token] = loops_.scaleValues[load<uint8_t>(scales_[token] + offset)] * factor;
+      factors_[token] = scaleValues_[load<uint8_t>(scales_[token] + offset)].value * factor;
     }
   }
 
@@ -256,7 +286,6 @@ class Side {
   const char* vectors_[kTileTokens + kBlockTokens];
   const char* scales_[kTileTokens + kBlockTokens];
   const char* copies_[kTileTokens];
-  Int64 scaleOffsets_[kMaxHeadDim / kScaleStep];
   const CacheTensor& tensor_;
   const Task& task_;
   Scratch& scratch_;
@@ -265,6 +294,8 @@ class Side {
   const int dim_, quads_;
   const int foldedGroup_;  // channels that share a token scale which multiplies scores and weights; 0 for none
   const bool inRegisters_;
+  const ScaleValue* const scaleValues_;  // of each code, if the token scales have one byte
+  float (*const channelScales_)[kMaxHeadDim / kScaleStep];
   float* queries_ = nullptr;
   int head_ = 0;
   unsigned tokens_ = 0;

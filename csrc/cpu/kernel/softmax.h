@@ -12,6 +12,7 @@ class Softmax {
   using Floats = typename Math::Floats;
   using Ints = typename Math::Ints;
   static constexpr int kLanes = V::kLanes, kSpan = V::kSpan;
+  static constexpr int kWorkPerVector = 16;
 
  public:
   XQA_INLINE Softmax(const Problem& problem, const Task& task, Scratch& scratch)
@@ -23,7 +24,7 @@ class Softmax {
     if (hasAlibi()) loadSlopes();
   }
 
-  XQA_INLINE int prefetchSteps() const { return quads_ * task_.tileTokens / kSpan; }
+  XQA_INLINE int work() const { return quads_ * task_.tileTokens / kSpan * kWorkPerVector; }
 
   // Works out what all heads share.
   void startTile(const Tile& tile) {
@@ -41,8 +42,7 @@ class Softmax {
   }
 
   // Turns the scores into weights. `decay` gets the factor by which each quad's earlier weights have shrunk.
-  void update(const Tile& tile, int head, Floats* decay, Prefetcher& shared) {
-    Prefetcher prefetcher = shared;
+  void update(const Tile& tile, int head, Floats* decay, Prefetcher& prefetcher) {
     const int count = tile.paddedCount * kQuad;
     const bool adjusts = !tile.allSeen || hasAlibi() || problem_.softcap != 0;
     for (int quad = 0; quad < quads_; ++quad) {
@@ -56,17 +56,18 @@ class Softmax {
       max = V::spanMax(max);
 
       Floats sum{};
-      for (int index = 0; index < count; index += kLanes) {
-        prefetcher.step();
-        const Floats weight = V::exp(load<Floats>(scores + index) - max);
-        store(scores + index, weight);
-        sum += weight;
+      for (int block = 0; block < count; block += kBlockTokens * kQuad) {
+        prefetcher.advance(kBlockTokens / kSpan * kWorkPerVector);
+        for (int index = block; index < block + kBlockTokens * kQuad; index += kLanes) {
+          const Floats weight = V::exp(load<Floats>(scores + index) - max);
+          store(scores + index, weight);
+          sum += weight;
+        }
       }
       decay[quad] = V::exp(max_[state] - max);
       sum_[state] = Math::fma(sum_[state], decay[quad], sum);
       max_[state] = max;
     }
-    shared = prefetcher;
   }
 
   void finish(const Partial& partial) const {
