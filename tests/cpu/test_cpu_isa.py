@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FP8, Problem, assert_means, assert_rows_close, draw_spec, ramp_cache, zero_queries
+from support import ANYTHING, FP8, Problem, assert_means, assert_rows_close, draw_spec, ramp_cache, zero_queries
+from support.formats import E5M2, E8M0, FORMATS, FP4, FP8_PER_32, MXFP4, NVFP4, Format, bits, store, widen
 
 import xqa
 
@@ -18,7 +19,7 @@ FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 SUPPORTED = [isa for isa, needs in NEEDS.items() if needs <= FLAGS]
 
 WIDE = [torch.float32, torch.float16, torch.bfloat16]
-TYPE_PAIRS = [(dtype, storage) for dtype in WIDE for storage in (dtype, FP8, torch.int8)]
+TYPE_PAIRS = [(dtype, storage) for dtype in WIDE for storage in (dtype, FP8, E5M2, torch.int8)]
 
 
 @pytest.fixture(params=NEEDS)
@@ -33,15 +34,16 @@ def explained_kernel():
     return xqa.explain(zero_queries(1), ramp_cache([5]), torch.tensor([5])).kernel
 
 
-def attend(q, k, v, **options):
+def attend(q, k, v, k_token_scales=None, v_token_scales=None, **options):
     """Over whole rows of an NHD linear buffer."""
     lengths = torch.full((len(k),), k.shape[1])
-    return xqa.decode_attention(q, xqa.KVLinearBuffer(k, v, layout="NHD"), lengths, impl="cpu", **options)
+    kv = xqa.KVLinearBuffer(k, v, layout="NHD", k_token_scales=k_token_scales, v_token_scales=v_token_scales)
+    return xqa.decode_attention(q, kv, lengths, impl="cpu", **options)
 
 
 def every_value(dtype):
-    bits = torch.arange(256**dtype.itemsize, dtype=torch.int32)
-    return bits.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
+    codes = torch.arange(256**dtype.itemsize, dtype=torch.int32)
+    return codes.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
 
 
 def assert_same(got, want):
@@ -69,6 +71,18 @@ def test_a_wrong_name_is_refused_before_any_write(name, monkeypatch):
 @pytest.mark.parametrize("seed", range(5000, 5040))
 def test_random_combinations(isa, seed):
     Problem(draw_spec(seed)).check("cpu")
+    Problem(draw_spec(seed, **ANYTHING)).check("cpu")
+
+
+@pytest.mark.parametrize("storage", [FP8, E5M2, torch.int8, FP4], ids=str)
+@pytest.mark.parametrize("scale", [torch.float32, FP8, E8M0], ids=str)
+def test_every_kind_of_token_scale(isa, storage, scale):
+    """Long groups multiply scores and weights, and short ones each channel, in place or from a copy of the scales."""
+    shapes = [(192, 0, "apart"), (192, 64, "strided"), (64, 16, "apart"), (80, 16, "inline"), (128, 32, "apart")]
+    for dim, group, placing in [*shapes, (64, 32, "strided"), (96, 48, "apart")]:
+        for heads in (6, 18):
+            form = Format(storage, scale, group).require()
+            Problem(k_format=form, dim=dim, heads=heads, token_scales=placing, qv=dim == 192).check("cpu")
 
 
 @pytest.mark.parametrize(
@@ -81,8 +95,20 @@ def test_random_combinations(isa, seed):
         {"heads": 36, "kv_heads": 3, "dim": 96, "kv_dtype": FP8, "seq_lens": (200,)},
         {"dim": 200, "v_dim": 160, "kv_dtype": torch.int8, "block_size": 1, "seq_lens": (200,)},
         {"q_lens": (150, 1), "window": 70, "sink_tokens": 67, "seq_lens": (300, 300)},
+        {"heads": 128, "kv_heads": 2, "dim": 576, "v_dim": 512, "qv": True, "seq_lens": (70,)},
+        {"heads": 140, "kv_heads": 2, "q_lens": 2, "listed": 150, "seq_lens": (300,)},
     ],
-    ids=["latent", "widest", "split_groups", "many_bands", "odd_quads", "ragged_slabs", "prefill"],
+    ids=[
+        "latent",
+        "widest",
+        "split_groups",
+        "many_bands",
+        "odd_quads",
+        "ragged_slabs",
+        "prefill",
+        "widest_qv",
+        "lists",
+    ],
 )
 def test_shapes_at_the_kernels_edges(isa, shape):
     Problem(**shape).check("cpu")
@@ -98,6 +124,22 @@ def test_every_stored_value_is_read_exactly(isa, dtype, storage):
     assert_same(out.flatten(), values)
 
 
+@pytest.mark.parametrize("form", [NVFP4, MXFP4, FP8_PER_32], ids=["nvfp4", "mxfp4", "fp8_per_32"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_stored_value_is_scaled_exactly(isa, dtype, form):
+    scales = every_value(form.require().scale)
+    if form.scale == E8M0:  # those whose products are normal numbers
+        scales = scales[20:240]
+    v = every_value(torch.uint8).repeat(len(scales), 1).view(-1, 1, 1, 128).view(form.storage)
+    dim = 256 if form.storage == FP4 else 128
+    scales = bits(scales).repeat_interleave(2 * form.groups(dim)).view(len(v), 1, 1, -1).view(form.scale)
+    kv = xqa.KVLinearBuffer(torch.zeros(len(v), 1, 1, dim, dtype=dtype), v, layout="NHD", v_token_scales=scales)
+    for heads in (1, 9):
+        q = zero_queries(len(v), heads=heads, dim=dim, dtype=dtype)
+        out = xqa.decode_attention(q, kv, torch.ones(len(v), dtype=torch.int32), impl="cpu")
+        assert_same(out, widen(v, scales)[:, 0].expand_as(out))
+
+
 @pytest.mark.parametrize("dtype, storage", [pair for pair in TYPE_PAIRS if pair[0] != torch.float32], ids=str)
 def test_every_new_value_is_rounded_to_nearest_even(isa, dtype, storage):
     new = every_value(dtype).view(1, -1, 1, 128)
@@ -106,8 +148,8 @@ def test_every_new_value_is_rounded_to_nearest_even(isa, dtype, storage):
     xqa.append_kv(kv, new, new, torch.tensor([new.shape[1]]), impl="cpu")
     for stored, scale in [(k, 0.3), (v, 4.0)]:
         want = new.float() / torch.tensor([scale])
-        if storage == FP8:
-            want = want.clamp(-448, 448)
+        if storage in (FP8, E5M2):
+            want = want.clamp(torch.finfo(storage).min, torch.finfo(storage).max)
         elif storage == torch.int8:
             want = want.nan_to_num(0).clamp(-127, 127).round()
         assert_same(stored, want.to(storage))
@@ -143,7 +185,7 @@ def beside_a_guard_page(tensor, at_end):
     for guard in (0, page + inner):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), ctypes.c_size_t(page), 0) == 0
     start = page + (inner - size) * at_end
-    return memory[start : start + size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return memory[start : start + size].copy_(tensor.view(torch.uint8).flatten()).view(tensor.dtype).view(tensor.shape)
 
 
 @pytest.mark.parametrize("dtype, storage", TYPE_PAIRS, ids=str)
@@ -156,3 +198,15 @@ def test_nothing_outside_a_tensor_is_touched(isa, dtype, storage):
         for at_end in (False, True):
             *inputs, out = (beside_a_guard_page(x, at_end) for x in (q, k, v, torch.zeros_like(q)))
             assert torch.equal(attend(*inputs, out=out), want)
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.scale is not None])
+def test_nothing_outside_the_token_scales_is_touched(isa, name):
+    torch.manual_seed(0)
+    form = FORMATS[name].require()
+    for dim, length in [(3 * (form.group or 6), 67), (128, 5)]:
+        q = torch.randn(1, 3, dim).bfloat16()
+        (k, k_scales), (v, v_scales) = (store(torch.randn(1, length, 1, dim), form) for _ in "kv")
+        inputs = q, k, v, k_scales, v_scales
+        for at_end in (False, True):
+            assert torch.equal(attend(*(beside_a_guard_page(x, at_end) for x in inputs)), attend(*inputs))

@@ -13,6 +13,7 @@ from support import Problem, assert_means, ramp_cache, zero_queries
 import xqa
 
 THREAD_COUNTS = [1, 2, 3, 7]
+SHARING = {"seq_lens": tuple(range(1520, 2400, 75)), "shared_prefix": 1500}
 
 # For a fresh process. `mean(n)` attends to n tokens, in one block that is used over and over, and is always 2.
 PRELUDE = """
@@ -57,8 +58,12 @@ def restore_thread_count():
         {"seq_lens": (3, 6000, 0, 700), "sinks": True},
         {"seq_lens": (5000, 90), "cache": "linear", "layout": "HND", "window": 3000, "sink_tokens": 1100},
         {"seq_lens": (2500, 400), "q_lens": (1, 300), "rope": "half", "kv_dtype": torch.int8},
+        {"seq_lens": (4000, 900), "q_lens": 2, "listed": 1500, "lists_per_head": True},
+        {**SHARING, "q_lens": (3,) * 10 + (20, 1), "alibi": True, "slopes_per_request": True},
+        {**SHARING, "window": 700, "sink_tokens": 70, "seq_starts": (0, 0, 0, 5, 5, 90, 0, 1600, 0, 0, 900, 0)},
+        {**SHARING, "q_lens": 2, "chunk": 900, "seq_starts": (0, 300) * 6},
     ],
-    ids=["ragged", "window", "prefill"],
+    ids=["ragged", "window", "prefill", "lists", "prefix", "prefix_window", "prefix_chunk"],
 )
 @pytest.mark.parametrize("threads", THREAD_COUNTS[1:])
 def test_split_calls_are_right_and_repeat_exactly(options, threads):
@@ -83,6 +88,16 @@ def test_batch_invariant_bits_ignore_threads_and_neighbours():
                 problem.q[rows], part, problem.seq_lens[rows], batch_invariant=True, return_lse=True
             )
             assert all(torch.equal(mine, whole[rows]) for mine, whole in zip(got, want, strict=True))
+
+
+def test_batch_invariant_bits_ignore_who_else_shares_the_prefix():
+    problem = Problem(**SHARING, dim=16, dtype=torch.float32, batch_invariant=True)
+    kv, (want, _) = problem.kv, problem.run("cpu")
+    for count in (1, 2):
+        got = xqa.decode_attention(
+            problem.q[:count], kv, problem.seq_lens[:count], shared_prefix=1500, batch_invariant=True
+        )
+        assert torch.equal(got, want[:count])
 
 
 def test_calling_threads_do_not_mix():
