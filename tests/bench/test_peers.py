@@ -16,6 +16,7 @@ RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
 DRAFTS = Workload("drafts", 8, 2, 64, (40, 40), q_len=3)
 MIXED = Workload("mixed", 8, 2, 64, (40, 40), q_len=(1, 5))
 LATENT = Workload("latent", 16, 1, 576, (70, 9), value_dim=512, latent=True)
+PREFIX = Workload("prefix", 8, 2, 64, (150, 140), shared_prefix=130)
 
 
 class PlannedDecode:
@@ -61,3 +62,13 @@ def test_gpu_peers(workload, count, monkeypatch):
     )
     assert len(errors) == count
     assert max(errors.values()) < measure.TOLERANCE, errors
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", peers.OPTIONAL["cpu"])
+def test_cpu_peers_that_are_installed(name, dtype):
+    module = peers.optional_module(name) or pytest.skip(f"needs {name}")
+    contenders = list(peers.OPTIONAL["cpu"][name](module, dtype))
+    errors = [errors_of(contenders, workload, dtype) for workload in (RAGGED, DRAFTS, MIXED, LATENT, PREFIX)]
+    assert {name for each in errors for name in each} == {contender.name for contender in contenders}
+    assert max(error for each in errors for error in each.values()) < measure.PEER_TOLERANCE, errors

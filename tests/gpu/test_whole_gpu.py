@@ -98,8 +98,9 @@ def test_an_append_past_4_gib_writes_its_slots_and_no_others(size):
         return cache.flatten(1).view(torch.int64).sum(1)
 
     before = [(cache[slots], checksums(cache)) for cache in (kv.k, kv.v)]
-    xqa.append_kv(kv, *inputs.new_tokens(), inputs.seq_lens)
-    for cache, tokens, (old_tokens, old_checksums) in zip((kv.k, kv.v), inputs.new_tokens(), before, strict=True):
+    k, v = (each.unflatten(0, positions.shape) for each in inputs.new_tokens())
+    xqa.append_kv(kv, k, v, inputs.seq_lens)
+    for cache, tokens, (old_tokens, old_checksums) in zip((kv.k, kv.v), (k, v), before, strict=True):
         assert torch.equal(cache[slots], tokens) and not torch.equal(old_tokens, tokens)
         cache[slots] = old_tokens
         assert torch.equal(checksums(cache), old_checksums)

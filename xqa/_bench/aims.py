@@ -25,7 +25,7 @@ def verdicts(results: list[Result]) -> Iterator[str]:
     shares = {name: row.floor_share for name, row in large.items() if row.memory_bound}
     yield at_least(0.9, "share of measured bandwidth on large calls", shares)
 
-    decodes = [result for result in results if not result.workload.name.startswith("prefill")]
+    decodes = [result for result in results if not result.workload.is_prefill]
     over_peers = {
         f"{name}, {cache.variant}": row.over_best_peer
         for cache in CACHES.values()

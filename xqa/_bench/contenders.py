@@ -1,5 +1,6 @@
 """What is timed: xqa on each cache, and the form that peers take too."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
@@ -19,6 +20,7 @@ from xqa._bench.inputs import Inputs
 from xqa._bench.workloads import Workload
 
 BLOCK_SIZE = 16
+SPIN_SECONDS = 0.02
 
 # Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
 RING = {"stages": (2, 3, 4, 6), "tile_tokens": (32, 64, 128), "blocks_per_sm": (1, 2)}
@@ -56,6 +58,14 @@ def only_for(feature: str, *others: str) -> Callable[[Workload], bool]:
     return lambda work: feature in work.features and offering(feature, *others)(work)
 
 
+@contextmanager
+def with_own_threads() -> Iterator[None]:
+    """Threads spin for a while after their work, and would take the cores from those of another pool."""
+    time.sleep(SPIN_SECONDS)
+    yield
+    time.sleep(SPIN_SECONDS)
+
+
 def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, Tensor], dict[str, Any]]:
     """The workload as a call of `decode_attention`."""
     work, format = inputs.workload, cache.format or inputs.wide
@@ -83,7 +93,7 @@ def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
     options |= choice
     attend = partial(xqa.decode_attention, q, kv, seq_lens, **options)
     if inputs.workload.appends:
-        k, v = inputs.new_tokens()
+        k, v = (each.unflatten(0, q.shape[:2]) for each in inputs.new_tokens())
         return Prepared(partial(xqa.append_kv, kv, k, v, seq_lens, **choice), lambda _: attend())
     return Prepared(attend, kernel=xqa.explain(q, kv, seq_lens, **options).kernel)
 

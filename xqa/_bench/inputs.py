@@ -70,9 +70,10 @@ class Inputs:
         return self.q[self._q_starts[first] : self._q_starts[end]].unflatten(0, (end - first, -1))
 
     def new_tokens(self) -> tuple[Tensor, Tensor]:
-        """The K and V that an append is to store, in the form of `q`."""
+        """The K and V of the new tokens, in the form of `q`."""
         newest = [choices[:, -q_len:] for choices, q_len in zip(self._choices, self.workload.q_lens, strict=True)]
-        return self._wide_tensors(self._gather(torch.stack(newest, dim=1), "NHD"))
+        k, v = self._wide_tensors(self._gather(torch.cat(newest, dim=1)[:, None], "NHD"))
+        return k[0], v[0]
 
     def dense(self, requests: slice, layout: str) -> tuple[Tensor, Tensor]:
         """Requests of one length, a row each, in the queries' type."""

@@ -19,6 +19,7 @@ from xqa._bench.workloads import Workload
 TOLERANCE = 0.01
 PEER_TOLERANCE = 0.1  # some round queries and weights to FP8; the table shows each one's error
 MOST_COPIES = 256
+MOST_CPU_OPERATIONS = 20e9  # in a sample; a call with so many is not limited by where its cache is
 CALLS_PER_GRAPH = 10
 
 Timer = Callable[[], float]  # takes one sample, in seconds per call
@@ -110,6 +111,8 @@ def enter(contender: Contender, inputs: Inputs) -> Entrant:
     """A sample passes over enough copies of the cache that none stays in the hardware's."""
     work = inputs.workload
     copies = math.ceil(cold_bytes(inputs.device) / (work.tokens_read * contender.format.token_bytes(work)))
+    if inputs.device.type == "cpu" and work.operations:
+        copies = min(copies, math.ceil(MOST_CPU_OPERATIONS / work.operations))
     with contender.setting():
         first = contender.prepare(inputs)
         error = inputs.error_of(first.result(first.call()), contender.format)

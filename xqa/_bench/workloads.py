@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+MOST_DRAFTS = 64
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -33,6 +35,10 @@ class Workload:
     @property
     def out_dim(self) -> int:
         return self.value_dim or self.dim
+
+    @property
+    def is_prefill(self) -> bool:
+        return max(self.q_lens) > MOST_DRAFTS
 
     @property
     def features(self) -> set[str]:

@@ -14,7 +14,6 @@ from xqa._bench.inputs import Inputs
 from xqa._bench.workloads import Workload
 
 FLASHINFER_XQA = "FlashInfer XQA"
-MOST_DRAFTS = 64  # a prefill is another kernel's job
 
 
 @cache
@@ -60,7 +59,7 @@ def prepare_batch(inputs: Inputs, *, decode: ModuleType, format: Format, tensor_
 
 
 def is_decode(work: Workload) -> bool:
-    return offering("drafts")(work) and max(work.q_lens) <= MOST_DRAFTS
+    return offering("drafts")(work) and not work.is_prefill
 
 
 def contenders(decode: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:

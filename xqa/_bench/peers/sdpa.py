@@ -52,12 +52,16 @@ def two_products(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
     return Prepared(lambda: (rows @ k.mT).softmax(-1) @ v, partial(unfold, 1))
 
 
-def prepare(inputs: Inputs, *, form: Form) -> Prepared:
-    parts = [form(inputs.queries(run), *inputs.dense(run, "HND")) for run in inputs.workload.alike_requests()]
+def one_after_another(parts: list[Prepared]) -> Prepared:
     return Prepared(
         lambda: [part.call() for part in parts],
-        lambda outs: torch.cat([part.result(out).flatten(0, 1) for part, out in zip(parts, outs, strict=True)]),
+        lambda outs: torch.cat([part.result(out).flatten(0, -3) for part, out in zip(parts, outs, strict=True)]),
     )
+
+
+def prepare(inputs: Inputs, *, form: Form) -> Prepared:
+    runs = inputs.workload.alike_requests()
+    return one_after_another([form(inputs.queries(run), *inputs.dense(run, "HND")) for run in runs])
 
 
 def prepare_indexing(inputs: Inputs) -> Prepared:
@@ -65,9 +69,7 @@ def prepare_indexing(inputs: Inputs) -> Prepared:
     kv, q_len = inputs.paged(inputs.wide, "NHD", BLOCK_SIZE), inputs.workload.q_lens[0]
     positions = inputs.seq_lens[:, None].long() - q_len + torch.arange(q_len, device=inputs.device)
     slots = (kv.block_table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE).flatten()
-    pairs = [
-        (cache.flatten(0, 1), new.flatten(0, 1)) for cache, new in zip((kv.k, kv.v), inputs.new_tokens(), strict=True)
-    ]
+    pairs = [(cache.flatten(0, 1), new) for cache, new in zip((kv.k, kv.v), inputs.new_tokens(), strict=True)]
     return Prepared(
         lambda: [cache.index_copy_(0, slots, new) for cache, new in pairs[: 1 if inputs.workload.latent else 2]],
         lambda _: xqa.decode_attention(inputs.queries(), kv, inputs.seq_lens),

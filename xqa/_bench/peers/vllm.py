@@ -1,4 +1,4 @@
-"""vLLM's CPU kernel."""
+"""vLLM's CPU kernels."""
 
 import importlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from xqa._bench.contenders import Contender, Prepared, offering
+from xqa._bench.contenders import Contender, Prepared, is_deepseek, offering
 from xqa._bench.formats import FP8, Format
 from xqa._bench.inputs import Inputs
 
@@ -45,8 +45,19 @@ def prepare(inputs: Inputs, *, ops: ModuleType, format: Format, block_size: int)
     return Prepared(call, lambda _: out)
 
 
+def prepare_latent(inputs: Inputs, *, ops: ModuleType) -> Prepared:
+    work, kv = inputs.workload, inputs.paged(inputs.wide, "NHD", 16)
+    out = inputs.q.new_empty(work.batch, work.heads, work.out_dim)
+    arguments = (out, inputs.q, kv.k[:, :, 0], work.dim**-0.5, kv.block_table, inputs.seq_lens)
+    return Prepared(partial(ops.mla_decode_kvcache_cpu, *arguments), lambda _: out)
+
+
 def contenders(ops: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     for format, block_size in [(Format(dtype), 32), (Format(dtype), 128), (FP8, 128)]:
         variant = f"blocks of {block_size}{' FP8' * (format == FP8)}"
         paged = partial(prepare, ops=ops, format=format, block_size=block_size)
         yield Contender("vLLM", variant, format, paged, offering("drafts", "mixed"))
+    latent = partial(prepare_latent, ops=ops)
+    yield Contender(
+        "vLLM", "latent", Format(dtype), latent, lambda work: offering("latent")(work) and is_deepseek(work)
+    )
