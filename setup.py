@@ -19,12 +19,6 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
 
 
-def dependencies() -> list[str]:
-    """The JIT needs NVRTC. A build that could not get its wheel must still install, offline too."""
-    has_wheel = any("nvidia/cu13" in library for library in NVRTC["installed_libraries"](13))
-    return ["torch>=2.6", *(["nvidia-cuda-nvrtc>=13.0,<14"] if has_wheel else [])]
-
-
 class CMakeBuild(build_ext):
     def run(self) -> None:
         cmake, ninja = find_tool("cmake"), find_tool("ninja")
@@ -51,8 +45,4 @@ class CMakeBuild(build_ext):
                 shutil.copytree(ROOT / "csrc" / folder, package / "_kernels" / folder)
 
 
-setup(
-    ext_modules=[Extension("xqa._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    install_requires=dependencies(),
-)
+setup(ext_modules=[Extension("xqa._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

@@ -1,6 +1,7 @@
 # Sourced by the other scripts: makes .venv in the checkout, puts it on PATH, and defines install_xqa.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+wheels=$venv/wheel  # holds the one that is installed
 
 [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
 export PATH="$venv/bin:$PATH"
@@ -19,8 +20,10 @@ install_xqa() {
     ! -path 'xqa/_cubins/*' -exec sha256sum {} + | sort | sha256sum)
   [ "$(cat "$stamp" 2>/dev/null)" = "$digest" ] && return
   echo "Building xqa and installing it into $venv; the first time takes a few minutes." >&2
-  rm -f "$venv"/xqa-sources-*
+  rm -rf "$venv"/xqa-sources-* "$wheels"
   install_torch
-  pip install --quiet numpy "$root${1:+[$1]}"
+  pip wheel --quiet --no-deps --wheel-dir "$wheels" "$root"
+  pip install --quiet --no-deps --force-reinstall "$wheels"/*.whl
+  pip install --quiet numpy "$(echo "$wheels"/*.whl)${1:+[$1]}"
   echo "$digest" | tee "$venv/xqa-sources-plain" >"$stamp"
 }
