@@ -5,9 +5,12 @@ import platform
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
+from support import Target
 from support.isolation import HAS_DRIVER, Log, run_isolated, simulated
 from support.ramp import ramp, ramp_inputs
 
@@ -110,6 +113,39 @@ def test_every_architecture_has_precompiled_kernels(arch):
     assert run_isolated(ramp, "precompiled", env=simulated("--arch", arch)) == 2.0
 
 
+def shapes_left_to_the_jit():
+    """Of those that docs/jit.md says are precompiled."""
+    sixteen_bit = [(None, dim, rows) for dim in (64, 128, 256) for rows in (1, 16)] + [(None, 128, 32), (None, 128, 99)]
+    eight_bit = [(torch.float8_e4m3fn, dim, rows) for dim in (64, 128) for rows in (1, 16)]
+    missing = []
+    for dtype, (cache_dtype, dim, rows) in product((torch.float16, torch.bfloat16), sixteen_bit + eight_bit):
+        q, kv, seq_lens = ramp_inputs([5], heads=rows, dim=dim, dtype=dtype)
+        kv = xqa.KVLinearBuffer(kv.k.to(cache_dtype or dtype), kv.v.to(cache_dtype or dtype), layout="HND")
+        if xqa.explain(q, kv, seq_lens, impl="precompiled").impl is None:
+            missing.append((dtype, cache_dtype, dim, rows))
+    return missing
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_manuals_shapes_are_precompiled(arch):
+    assert run_isolated(shapes_left_to_the_jit, env=simulated("--arch", arch)) == []
+
+
+def refuse_a_target(cubins):
+    target = Target("precompiled")
+    with pytest.raises(pytest.skip.Exception, match="not among the precompiled"):
+        target.decode(*ramp_inputs([5], dim=24))
+    _C.set_toolchain(cubins, _toolchain.SOURCE_DIR, _toolchain.nvrtc_candidates(), _toolchain._log)
+    with pytest.raises((xqa.UnsupportedError, pytest.skip.Exception), match="not among the precompiled") as caught:
+        target.decode(*ramp_inputs([5]))
+    return caught.typename
+
+
+def test_the_tests_skip_a_kernel_that_does_not_ship_but_not_one_that_is_lost(tmp_path):
+    shutil.copy(_toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
+    assert run_isolated(refuse_a_target, tmp_path, env=simulated()) == "UnsupportedError"
+
+
 def kernels_under_tuning():
     _C.set_tuning(stages=2, tile_tokens=32, blocks_per_sm=1)
     tuned = xqa.explain(*ramp_inputs([5]), impl="jit").kernel, ramp("jit")
@@ -145,11 +181,11 @@ else:
 
 
 def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_path):
-    installed = Path(xqa.__file__).parent
+    installed = Path(_C.__file__).parent
     shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
-    code = "import xqa.compat, support.ramp as r; print(xqa.__file__, xqa.compat.__file__, r.ramp('cpu'))"
+    code = "import xqa.compat, support.ramp as r; print(xqa._api.__file__, xqa.compat.__file__, r.ramp('cpu'))"
     output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
-    assert " ".join(output) == f"{installed / '__init__.py'} {installed / 'compat' / '__init__.py'} 2.0"
+    assert " ".join(output) == f"{installed / '_api.py'} {installed / 'compat' / '__init__.py'} 2.0"
 
 
 @pytest.mark.skipif(not shutil.which("readelf") or platform.system() != "Linux", reason="needs readelf")

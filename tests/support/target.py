@@ -1,9 +1,17 @@
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import xqa
+from xqa import _C
+
+
+def is_left_to_the_jit(refusal):
+    """The one refusal that a test expects: of a kernel that is not meant to ship. A lost one is a failure."""
+    match = re.search(r"(\w+) is not among the precompiled kernels for sm_(\d+)", str(refusal))
+    return match and match[1] not in {spec.name for spec in _C.precompiled_specs(int(match[2]))}
 
 
 @dataclass(frozen=True)
@@ -29,11 +37,12 @@ class Target:
 
     def decode(self, q, kv, seq_lens, **options):
         q, seq_lens, options = self.put(q), self.put(seq_lens), self._put_all(options)
-        if self.impl == "precompiled":
-            explanation = xqa.explain(q, kv, seq_lens, impl=self.impl, **options)
-            if explanation.impl is None and xqa.explain(q, kv, seq_lens, impl="jit", **options).impl:
-                pytest.skip(explanation.reasons[self.impl])
-        return xqa.decode_attention(q, kv, seq_lens, impl=self.impl, **options)
+        try:
+            return xqa.decode_attention(q, kv, seq_lens, impl=self.impl, **options)
+        except xqa.UnsupportedError as refusal:
+            if self.impl == "precompiled" and is_left_to_the_jit(refusal):
+                pytest.skip(str(refusal))
+            raise
 
     def append(self, kv, k, v, seq_lens, **options):
         xqa.append_kv(kv, self.put(k), self.put(v), self.put(seq_lens), impl=self.impl, **self._put_all(options))
