@@ -1,16 +1,19 @@
 """Reads the attention shapes out of a Hugging Face model's config.json."""
 
+import copy
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 Config = Mapping[str, Any]
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder", "decoder_config")
+_FURTHER_STACKS = ("global_config", "patcher_config", "depth_decoder_config", "talker_config", "code_predictor_config")
 _HEADS = (
     "decoder_attention_heads",
     "decoder_num_attention_heads",
@@ -21,13 +24,14 @@ _HEADS = (
     "num_heads",
 )
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads")
-_HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
+_HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv", "dim_head", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim", "embed_dim")
+# A feature that only some layers, or only long requests, use.
+_OF_SOME_CALLS = {"attention_chunk_size": "chunk", "index_topk": "token_indices", "is_encoder_decoder": "non_causal"}
 
-# What transformers assumes for a key that these models' files often leave out.
+# What these models' files often leave out, for a machine without transformers.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 _DEFAULTS: dict[str, Config] = {
-    "bloom": {"alibi": True},
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1},
     "gemma": {"head_dim": 256},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 50.0},
@@ -48,8 +52,7 @@ class LayerShape:
     head_dim: int
     value_dim: int
     values_in_keys: bool = False
-    softcap: bool = False
-    alibi: bool = False
+    features: tuple[str, ...] = ()  # as `warmup` names them
 
 
 @dataclass(frozen=True)
@@ -93,27 +96,58 @@ def _locate(model: str) -> Path:
 
 
 def _shape_of(config: Config) -> ModelShape:
-    dtype = _dtype_of(config)
-    while section := next((config[key] for key in _TEXT_SECTIONS if isinstance(config.get(key), Mapping)), None):
-        dtype = _dtype_of(section) or dtype
-        config = section
-    attention = config.get("attn_config")
-    config = {
-        **_DEFAULTS.get(str(config.get("model_type")), {}),
-        **config,
-        **(attention if isinstance(attention, Mapping) else {}),
-    }
-    variants = [config, *({**config, **overrides} for overrides in _layer_overrides(config))]
-    return ModelShape(tuple(dict.fromkeys(layer for variant in variants for layer in _layers_of(variant))), dtype)
+    stacks = list(_stacks(_resolve(config), None))
+    layers = (
+        replace(layer, features=features)
+        for stack in stacks
+        for overrides in _layer_overrides(stack)
+        for layer in _layers_of({**stack, **overrides})
+        for features in _feature_sets({**stack, **overrides})
+    )
+    return ModelShape(tuple(dict.fromkeys(layers)), stacks[0]["dtype"])
 
 
-def _dtype_of(config: Config) -> str | None:
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return None if dtype is None else str(dtype)
+def _resolve(config: Config) -> Config:
+    """The config as transformers reads it, defaults included. Code that comes with a model is never run."""
+    try:
+        from transformers import CONFIG_MAPPING
+
+        if config.get("model_type") in CONFIG_MAPPING:
+            return _fields_of(CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config))))
+        reason = f"transformers does not know the model type {config.get('model_type')!r}"
+    except ImportError:
+        reason = "transformers is not installed"
+    except Exception as error:  # each model's class has its own ways to refuse
+        reason = f"transformers refuses it ({error})"
+    warnings.warn(f"the model's shapes are a guess from its config's keys: {reason}", stacklevel=5)
+    return config
+
+
+def _fields_of(config: Any) -> Config:
+    fields = config.to_dict()
+    aliases = {common: fields[own] for common, own in config.attribute_map.items() if own in fields}
+    return (
+        fields | aliases | {name: _fields_of(getattr(config, name)) for name in config.sub_configs if fields.get(name)}
+    )
+
+
+def _stacks(config: Config, dtype: str | None) -> Iterator[Config]:
+    """The sections that describe layers which decode, the main one first."""
+    own = config.get("dtype") or config.get("torch_dtype")
+    dtype = str(own) if own else dtype
+    sections = {key: value for key, value in config.items() if isinstance(value, Mapping)}
+    main = [key for key in _TEXT_SECTIONS if key in sections][:1]
+    if not main:
+        defaults = _DEFAULTS.get(str(config.get("model_type")), {})
+        yield {**defaults, **config, **sections.get("attn_config", {}), "dtype": dtype}
+    causal_encoder = ["encoder_config"] if "global_config" in sections else []  # BLT's
+    for key in (*main, *causal_encoder, *_FURTHER_STACKS):
+        if key in sections:
+            yield from _stacks(sections[key], dtype)
 
 
 def _layer_overrides(config: Config) -> list[Config]:
-    """Some models give their global or their windowed layers another shape."""
+    """Some models give their global or their windowed layers another shape, or list a size for each layer."""
     spellings = {
         "global_head_dim": "head_dim",
         "num_global_key_value_heads": "num_key_value_heads",
@@ -124,14 +158,18 @@ def _layer_overrides(config: Config) -> list[Config]:
     full = {plain: config[key] for key, plain in spellings.items() if config.get(key) is not None}
     per_layer = config.get("per_layer_config")
     listed = per_layer.values() if isinstance(per_layer, Mapping) else ()
-    return [windowed, full, *(overrides for overrides in listed if isinstance(overrides, Mapping))]
+    variants = [{}, windowed, full, *(overrides for overrides in listed if isinstance(overrides, Mapping))]
+
+    given = {key: config.get(f"{key}_per_layer") or config.get(key) for key in (*_HEADS, *_KV_HEADS, *_HEAD_DIM)}
+    lists = {key: sizes for key, sizes in given.items() if isinstance(sizes, list)}
+    if len({len(sizes) for sizes in lists.values()}) > 1:
+        raise ValueError(f"{' and '.join(lists)} list different numbers of layers")
+    rows = [dict(zip(lists, sizes, strict=True)) for sizes in zip(*lists.values(), strict=True)] or [{}]
+    return [{**row, **variant} for row in rows for variant in variants]
 
 
 def _layers_of(config: Config) -> list[LayerShape]:
     heads = _required(config, *_HEADS, called="num_attention_heads")
-    softcap = bool(config.get("attn_logit_softcapping"))
-    alibi = bool(config.get("alibi"))
-
     if latent := _count(config, "kv_lora_rank"):
         # Latent attention runs absorbed in serving engines, and expanded in transformers.
         rotary = _required(config, "qk_rope_head_dim", minimum=0)
@@ -152,7 +190,18 @@ def _layers_of(config: Config) -> list[LayerShape]:
     kv_heads = 1 if multi_query else grouped or _count(config, *_KV_HEADS) or heads
     value_dim = _count(config, "v_head_dim") or head_dim
     keys_are_values = config.get("model_type") == "deepseek_v4"
-    return [LayerShape(heads, kv_heads, head_dim, value_dim, keys_are_values, softcap, alibi)]
+    return [LayerShape(heads, kv_heads, head_dim, value_dim, keys_are_values)]
+
+
+def _feature_sets(config: Config) -> Iterator[tuple[str, ...]]:
+    alibi = (
+        config.get("alibi") or config.get("position_embedding_type") == "alibi" or config.get("model_type") == "bloom"
+    )
+    always = ("softcap",) * bool(config.get("attn_logit_softcapping")) + ("alibi",) * bool(alibi)
+    yield always
+    for key, feature in _OF_SOME_CALLS.items():
+        if config.get(key):
+            yield (*always, feature)
 
 
 def _count(config: Config, *keys: str, minimum: int = 1) -> int | None:
