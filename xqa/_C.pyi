@@ -41,11 +41,7 @@ class DecoderXQARunner:
     def run(self, call: NativeCall, threads: int, stream: int, allocate: Callable[[int], Tensor] | None, /) -> None: ...
 
 PRECOMPILED_ARCHS: list[int]
-MAX_HEAD_DIM: int
 MAX_VALUE_DIM: int
-
-class Element:
-    __members__: ClassVar[dict[str, Element]]
 
 class KernelSpec:
     name: str
@@ -60,23 +56,8 @@ class JitResult:
     compiled: bool
     not_stored: str
 
-def attention_spec(
-    arch: int,
-    *,
-    hopper: bool = ...,
-    dtype: Element = ...,
-    cache_dtype: Element = ...,
-    dim: int = ...,
-    value_dim: int = ...,
-    rows: int = ...,
-    alignment: int = ...,
-    values_in_keys: bool = ...,
-    draft_mask: bool = ...,
-    softcap: bool = ...,
-    alibi: bool = ...,
-) -> KernelSpec: ...
+def kernels_for(calls: list[NativeCall], archs: list[int], /) -> list[KernelSpec]: ...
 def merge_spec(arch: int, /) -> KernelSpec: ...
-def append_spec(arch: int, /) -> KernelSpec: ...
 def precompiled_specs(arch: int, /) -> list[KernelSpec]: ...
 def precompiled_cubin(spec: KernelSpec, /) -> Cubin: ...
 def jit_compile(spec: KernelSpec, /) -> JitResult: ...

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,16 +15,20 @@ import torch
 
 import xqa
 from xqa import _C, _bench, _toolchain
+from xqa._stand_ins import FEATURES
 
 # An entry, or what a killed writer left of one. XQA_CACHE_DIR may hold the user's other files.
 _CACHE_FILE = re.compile(r"\w+\.sm_\w+\.[0-9a-f]{32}\.cubin(\.\w{6})?")
+_NO_GPU = "All is well: xqa sees no GPU here and runs on the CPU, which needs no warm-up."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     command = options.pop("command")
     try:
-        command(**options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"xqa: warning: {message}", file=sys.stderr)
+            command(**options)
     except (OSError, RuntimeError, ValueError) as error:
         print(f"xqa: error: {error}", file=sys.stderr)
         return 1
@@ -42,9 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     warmup.add_argument("model", nargs="?", help="a Hugging Face model name, a config.json, or its folder")
     warmup.add_argument("--arch", action="append", help="such as sm_90, or sm_80,sm_90 (default: this machine's GPUs)")
     warmup.add_argument("--dtype", help="of the queries: bf16 or fp16 (default: the model's, or else both)")
-    warmup.add_argument("--cache-dtype", help="fp8 or int8 for an 8-bit cache (default: the queries')")
+    warmup.add_argument("--cache-dtype", help="fp8, fp8_e5m2, int8, fp4, nvfp4 or mxfp4 (default: the queries')")
+    warmup.add_argument("--value-cache-dtype", help="the values', where it is not the keys'")
+    warmup.add_argument("--token-scale-dtype", help="fp32, e4m3 or e8m0, if the cache has token scales")
+    warmup.add_argument("--token-scale-group", type=int, metavar="N", help="channels for each scale (default: a head)")
+    warmup.add_argument("--features", action="append", default=[], help=f"what the calls use, of {', '.join(FEATURES)}")
     warmup.add_argument("--draft-len", type=int, default=0, metavar="N", help="cover tree masks of up to N drafts")
     warmup.add_argument("--tensor-parallel-size", "--tp", type=int, default=1, metavar="N", help="devices per layer")
+    warmup.add_argument("--dry-run", "--list", action="store_true", help="list the kernels, and compile none")
     warmup.add_argument("-v", "--verbose", action="store_true", help="log each compilation in place of the bar")
     shapes = warmup.add_argument_group("shapes, in place of a model")
     shapes.add_argument("--heads", type=int, metavar="N")
@@ -72,21 +82,31 @@ def _warmup(verbose: bool, **options: Any) -> None:
     start = time.perf_counter()
     kernels = xqa.warmup(**options, progress=not verbose)
     compiled, seconds = sum(kernels.values()), time.perf_counter() - start
-    print(f"{compiled} compiled, {len(kernels) - compiled} already cached, in {seconds:.1f} s: {_C.jit_cache_dir()}")
+    if not kernels:
+        print(f"{_NO_GPU} For a GPU on another machine, name it, as in --arch sm_90.")
+    elif options["dry_run"]:
+        print(*kernels, sep="\n")
+    else:
+        print(
+            f"{compiled} compiled, {len(kernels) - compiled} already cached, in {seconds:.1f} s: {_C.jit_cache_dir()}"
+        )
 
 
 def _info() -> None:
+    gpus = _driver_rows()
     rows = [
         ("xqa", f"{xqa.__version__} ({Path(_C.__file__).parent})"),
         ("torch", torch.__version__),
         ("CPU", _describe_cpu()),
-        *_driver_rows(),
+        *(gpus or [("GPU", "none")]),
         ("NVRTC", _describe_nvrtc()),
         ("precompiled", _describe_precompiled()),
         ("JIT cache", _describe_cache()),
     ]
     for label, text in rows:
         print(f"{label:<13}{text}")
+    if not gpus:
+        print(_NO_GPU)
 
 
 def _describe_cpu() -> str:
@@ -97,11 +117,11 @@ def _describe_cpu() -> str:
 
 def _driver_rows() -> list[tuple[str, str]]:
     try:
-        rows = [("driver", f"CUDA {_C.driver_version()}")]
+        devices = enumerate(_C.cuda_devices())
     except _C.UnsupportedError as error:
-        return [("driver", str(error)), ("devices", "none")]
-    devices = enumerate(_C.cuda_devices())
-    return rows + [(f"device {index}", f"{name}, sm_{arch}, {sms} SMs") for index, (name, arch, sms) in devices]
+        return [("driver", str(error))]
+    rows = [(f"device {index}", f"{name}, sm_{arch}, {sms} SMs") for index, (name, arch, sms) in devices]
+    return rows and [("driver", f"CUDA {_C.driver_version()}"), *rows]
 
 
 def _describe_nvrtc() -> str:
@@ -113,7 +133,7 @@ def _describe_nvrtc() -> str:
                 found[Path(path).resolve()] = f"{version} ({path})"
         except _C.UnsupportedError as error:
             found[Path(library)] = f"unusable ({error})"
-    return ", ".join(found.values()) or "none, so nothing can be compiled: pip install nvidia-cuda-nvrtc"
+    return ", ".join(found.values()) or "none; the JIT for a GPU needs `pip install nvidia-cuda-nvrtc`"
 
 
 def _describe_precompiled() -> str:

@@ -248,6 +248,20 @@ std::unique_ptr<DecoderXQAImpl> createJitImpl(Device device) {
   return std::make_unique<CudaImpl>("jit", device, jitCubins());
 }
 
+std::set<KernelSpec> kernelsFor(const Call& call, int arch) {
+  if (const std::string obstacle = obstacleTo(capabilitiesOf("jit"), call); !obstacle.empty()) {
+    throw UnsupportedError(obstacle);
+  }
+  constexpr int kSMs = 132, kSharedBytesPerSM = 228 << 10;  // an H100's; they size the grid, and choose no kernel
+  std::set<KernelSpec> specs;
+  for (const auto type : {XQAKernelType::kAMPERE_WARP_SPECIALIZED, XQAKernelType::kHOPPER_WARP_SPECIALIZED}) {
+    for (const Launch& launch : makePlan(call.problem, {arch, kSMs, kSharedBytesPerSM, type, {}}).launches) {
+      specs.insert(launch.spec);
+    }
+  }
+  return specs;
+}
+
 void setTuning(const Tuning& tuning) { tuningOverride = tuning; }
 
 }  // namespace xqa::detail

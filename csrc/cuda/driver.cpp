@@ -54,6 +54,13 @@ const Driver& driver() {
   return state.driver;
 }
 
+bool hasGpu() {
+  constexpr int kStubLibrary = 34, kNoDevice = 100;
+  if (!driverLibrary()) return false;
+  const int result = Driver().init.status(0);
+  return result != kStubLibrary && result != kNoDevice;
+}
+
 std::string driverFor(int cudaMajor) {
   if (cudaMajor == 12) return "an NVIDIA driver from 525 on";
   if (cudaMajor == 13) return "an NVIDIA driver from 580 on";

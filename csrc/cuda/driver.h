@@ -119,6 +119,9 @@ struct Driver {
 // Initialises the driver on first use. Throws UnsupportedError, saying what to install, if there is none to use.
 const Driver& driver();
 
+// False on a machine with no driver or no device. A driver that is there and fails is for `driver` to report.
+bool hasGpu();
+
 // The driver release that a major version of CUDA needs, as in "an NVIDIA driver from 580 on".
 std::string driverFor(int cudaMajor);
 

@@ -8,7 +8,7 @@
 #include "cuda/jit_cubins.h"
 #include "cuda/nvrtc.h"
 #include "cuda/precompiled_cubins.h"
-#include "xqa/errors.h"
+#include "python/call_reader.h"
 
 namespace xqa::detail {
 namespace {
@@ -18,33 +18,22 @@ using namespace py::literals;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void bindSpecs(py::module_& module) {
-  py::enum_<Element>(module, "Element")
-      .value("float16", Element::kFloat16)
-      .value("bfloat16", Element::kBFloat16)
-      .value("float8_e4m3fn", Element::kFloat8E4M3)
-      .value("int8", Element::kInt8);
-
   py::class_<KernelSpec>(module, "KernelSpec")
       .def_property_readonly("name", &KernelSpec::name)
       .def_property_readonly("target", &KernelSpec::target)
       .def("__repr__", [](const KernelSpec& spec) { return spec.name() + " for " + spec.target(); });
 
-  module.def(
-      "attention_spec",
-      [](int arch, bool hopper, Element type, Element cacheType, int dim, int valueDim, int rows, int alignment,
-         bool valuesInKeys, bool draftMask, bool softcap, bool alibi) {
-        return attentionSpec({type, cacheType, dim, valueDim, rows, alignment, valuesInKeys, draftMask, softcap, alibi},
-                             hopper ? XQAKernelType::kHOPPER_WARP_SPECIALIZED : XQAKernelType::kAMPERE_WARP_SPECIALIZED,
-                             arch);
-      },
-      "arch"_a, py::kw_only(), "hopper"_a = false, "dtype"_a = Element::kBFloat16, "cache_dtype"_a = Element::kBFloat16,
-      "dim"_a = 128, "value_dim"_a = 128, "rows"_a = 8, "alignment"_a = 16, "values_in_keys"_a = false,
-      "draft_mask"_a = false, "softcap"_a = false, "alibi"_a = false);
+  module.def("kernels_for", [](const std::vector<const python::NativeCall*>& calls, const std::vector<int>& archs) {
+    std::set<KernelSpec> specs;
+    for (const python::NativeCall* native : calls) {
+      const Call call = std::visit([&](const auto& kv) { return describe(native->params, kv); }, native->kv);
+      for (const int arch : archs) specs.merge(kernelsFor(call, arch));
+    }
+    return std::vector(specs.begin(), specs.end());
+  });
   module.def("merge_spec", &mergeSpec);
-  module.def("append_spec", &appendSpec);
   module.def("precompiled_specs", &precompiledSpecs);
   module.attr("PRECOMPILED_ARCHS") = kPrecompiledArchs;
-  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("MAX_VALUE_DIM") = kMaxValueDim;
 }
 
@@ -76,7 +65,7 @@ void setPythonToolchain(const std::filesystem::path& cubinDir, const std::filesy
 
 py::list describeDevices() {
   py::list devices;
-  for (int index = 0; index < driver().deviceCount; ++index) {
+  for (int index = 0; hasGpu() && index < driver().deviceCount; ++index) {
     const CudaDevice& device = CudaDevice::get(index);
     devices.append(py::make_tuple(device.name, device.arch, device.smCount));
   }

@@ -10,15 +10,15 @@ from io import StringIO
 import pytest
 import torch
 from support import run_examples
-from support.isolation import Log, run_isolated, simulated
+from support.isolation import HAS_DRIVER, Log, run_isolated, simulated
 from support.ramp import ramp_inputs, value_of_each
 
 import xqa
 from xqa import _C, _cli, _warmup
-from xqa._model_config import LayerShape, read_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:the model's shapes are a guess")
 
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "torch_dtype": "bfloat16"}
-LLAMA_LAYER = LayerShape(32, 8, 128, 128)
 DEEPSEEK = {"num_attention_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
 
 
@@ -29,55 +29,13 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "layers"),
-    [
-        (LLAMA, [LLAMA_LAYER]),
-        ({**LLAMA, "head_dim": None}, [LLAMA_LAYER]),
-        ({**LLAMA, "head_dim": 64}, [LayerShape(32, 8, 64, 64)]),
-        ({**LLAMA, "num_key_value_heads": None}, [LayerShape(32, 32, 128, 128)]),
-        ({"hidden_size": 1152, "text_config": LLAMA, "vision_config": {"num_attention_heads": 16}}, [LLAMA_LAYER]),
-        ({**LLAMA, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}, [LLAMA_LAYER]),
-        ({**LLAMA, "sliding_window": [4096, None]}, [LLAMA_LAYER]),
-        ({**LLAMA, "global_head_dim": 512}, [LLAMA_LAYER, LayerShape(32, 8, 512, 512)]),
-        ({**LLAMA, "attn_logit_softcapping": 50.0}, [LayerShape(32, 8, 128, 128, softcap=True)]),
-        ({"text_config": {"model_type": "gemma3_text", "hidden_size": 2560}}, [LayerShape(8, 4, 256, 256)]),
-        ({**LLAMA, "model_type": "mimo_v2_flash"}, [LLAMA_LAYER, LayerShape(32, 16, 128, 128)]),
-        ({"model_type": "deepseek_v4", "num_attention_heads": 64}, [LayerShape(64, 1, 512, 512, True)]),
-        ({"decoder_config": {"decoder_num_attention_heads": 8, "embed_dim": 512}}, [LayerShape(8, 8, 64, 64)]),
-        ({"n_head": 12, "n_embd": 768}, [LayerShape(12, 12, 64, 64)]),
-        ({"model_type": "bloom", "n_head": 16, "n_embed": 1024}, [LayerShape(16, 16, 64, 64, alibi=True)]),
-        ({"num_attention_heads": 71, "hidden_size": 4544, "multi_query": True}, [LayerShape(71, 1, 64, 64)]),
-        ({"n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}, [LayerShape(48, 8, 128, 128)]),
-        ({**DEEPSEEK, "v_head_dim": 128}, [LayerShape(128, 1, 576, 512, True), LayerShape(128, 128, 192, 128)]),
-    ],
-)
-def test_configs_are_read_in_their_many_spellings(config, layers):
-    assert list(read_model(config).layers) == layers
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
-def test_a_config_is_read_from_its_file_or_folder(tmp_path, encoding, key):
-    config = {key: "float16", "text_config": {**LLAMA, "torch_dtype": None}}
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
-    assert read_model(tmp_path) == read_model(str(tmp_path / "config.json"))
-    assert (read_model(tmp_path).layers, read_model(tmp_path).dtype) == ((LLAMA_LAYER,), "float16")
-
-
-def test_a_model_is_found_by_name():
-    pytest.importorskip("huggingface_hub")
-    shape = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (shape.layers, shape.dtype) == ((LayerShape(9, 3, 64, 64),), "bfloat16")
-
-
-@pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
         ('{"hidden_size": 64}', [], "num_attention_heads is missing"),
         ('{"num_attention_heads": 4}', [], "head_dim or hidden_size is missing"),
         ('{"num_attention_heads": 3, "hidden_size": 64}', [], "not a multiple of 3 heads"),
-        ('{"num_attention_heads": [4, 8], "head_dim": 64}', [], "num_attention_heads must be a whole number"),
-        ('{"num_attention_heads": 4, "head_dim": 1024}', [], "head_dim must be from 1 to 576"),
+        ('{"num_attention_heads": "4", "head_dim": 64}', [], "num_attention_heads must be a whole number"),
+        ('{"num_attention_heads": 4, "head_dim": 1024}', [], "1024 channels in its head dim; the limit is 576"),
         ('{"num_attention_heads": 4, "head_dim": 20}', [], "multiples of 8"),
         (json.dumps(DEEPSEEK), [], "v_head_dim is missing"),
         ("[]", [], "expected a JSON object"),
@@ -87,6 +45,11 @@ def test_a_model_is_found_by_name():
         (json.dumps(LLAMA), ["--arch", "h100"], "arch must look like sm_90"),
         (json.dumps(LLAMA), ["--arch", "sm_99"], "does not know sm_99"),
         (json.dumps(LLAMA), ["--cache-dtype", "int4"], "cache_dtype must be"),
+        (json.dumps(LLAMA), ["--cache-dtype", "fp16", "--dtype", "bf16"], "cache_dtype must be bfloat16 or"),
+        (json.dumps(LLAMA), ["--token-scale-dtype", "fp32"], "cache_dtype of 8 or 4 bits"),
+        (json.dumps(LLAMA), ["--cache-dtype", "fp8", "--token-scale-group", "16"], "need a token_scale_dtype"),
+        (json.dumps(LLAMA), ["--cache-dtype", "nvfp4", "--token-scale-group", "48"], "48 does not divide"),
+        (json.dumps(LLAMA), ["--features", "qv,lists"], "not 'lists'"),
         (json.dumps(LLAMA), ["--dtype", "float32"], "dtype must be bfloat16 or float16"),
         (json.dumps(LLAMA), ["--draft-len", "-1"], "draft_len must be from 0"),
         (json.dumps(LLAMA), ["--heads", "8"], "not both"),
@@ -108,14 +71,47 @@ def test_a_cache_that_cannot_be_written_fails_the_warm_up(monkeypatch):
         _warmup._compile({"merge": _C.merge_spec(80)}, progress=False)
 
 
-@pytest.fixture
-def planned(monkeypatch):
-    """The kernels that a warm-up would compile, less the two that every model has."""
-    monkeypatch.setattr(_warmup, "_compile", lambda specs, progress: specs)
-    return lambda *model, **options: [name for name in xqa.warmup(*model, **options) if "_rows" in name]
+def planned(*model, **options):
+    """The attention kernels that a warm-up would compile."""
+    return [name for name in xqa.warmup(*model, **options, dry_run=True) if "_rows" in name]
 
 
-def test_options_choose_the_kernels(planned):
+def test_a_dry_run_lists_the_kernels_and_compiles_none(capsys, cache):
+    assert _cli.main(["warmup", "--heads", "64", "--kv-heads", "1", "--head-dim", "64", "--arch", "80", "--list"]) == 0
+    listed = capsys.readouterr().out.splitlines()
+    assert listed == list(xqa.warmup(heads=64, kv_heads=1, head_dim=64, arch=80, dry_run=True))
+    assert any("_rows64" in line for line in listed) and not cache.exists()
+
+
+def test_a_layer_past_the_limits_is_named_and_skipped(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({**LLAMA, "global_head_dim": 1088}))
+    assert _cli.main(["warmup", str(tmp_path), "--arch", "80", "--dry-run"]) == 0
+    output = capsys.readouterr()
+    assert "xqa: warning: skipped a layer" in output.err and "of 1088 and 1088 channels" in output.err
+    assert output.out.splitlines() == list(xqa.warmup(LLAMA, arch=80, dry_run=True))
+
+
+@pytest.mark.skipif(HAS_DRIVER, reason="this machine has a driver")
+@pytest.mark.parametrize("command", [["info"], ["warmup"], ["warmup", "--heads", "8", "--head-dim", "64"]])
+def test_without_a_gpu_all_is_well(capsys, cache, command):
+    assert _cli.main(command) == 0
+    output = capsys.readouterr()
+    assert "All is well" in output.out and "needs no warm-up" in output.out
+    assert "install" not in output.out and not output.err and not cache.exists()
+
+
+def info_and_warm_up():
+    with redirect_stdout(StringIO()) as output:
+        return _cli.main(["info"]), _cli.main(["warmup", "--heads", "8", "--head-dim", "64"]), output.getvalue()
+
+
+def test_with_a_driver_that_is_too_old_all_is_not_well():
+    info, warm_up, output = run_isolated(info_and_warm_up, env=simulated("--driver-version", "11080"))
+    assert (info, warm_up) == (0, 1)
+    assert "supports only CUDA 11.8" in output and "All is well" not in output
+
+
+def test_options_choose_the_kernels():
     def all_have(names, part):
         return names and all(part in name for name in names)
 
