@@ -24,7 +24,7 @@ if(XQA_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${XQA_CCACHE}")
 endif()
 
-add_compile_options(-Wall -Wextra)
+add_compile_options(-Wall -Wextra -Werror=switch)
 include_directories(csrc csrc/include)
 if(XQA_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -34,7 +34,7 @@ endif()
 find_package(Threads REQUIRED)
 
 # The core. It links to neither torch nor CUDA: the driver and NVRTC are opened on first use.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/runner/*.cpp csrc/cuda/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/call/*.cpp csrc/runner/*.cpp csrc/cuda/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "default_toolchain")
 add_library(xqa STATIC ${core_sources})
 add_library(xqa::xqa ALIAS xqa)

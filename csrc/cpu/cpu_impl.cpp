@@ -3,11 +3,11 @@
 #include <limits>
 #include <optional>
 
+#include "call/job.h"
 #include "cpu/append.h"
 #include "cpu/attention.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
-#include "runner/job.h"
 
 namespace xqa::detail {
 namespace {

@@ -7,12 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "call/job.h"
 #include "cuda/active_toolchain.h"
 #include "cuda/cuda_device.h"
 #include "cuda/device_indices.h"
 #include "cuda/jit_cubins.h"
 #include "cuda/precompiled_cubins.h"
-#include "runner/job.h"
 #include "xqa/errors.h"
 
 namespace xqa::detail {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <set>
 
+#include "call/call.h"
 #include "cuda/kernel_spec.h"
-#include "runner/call.h"
 #include "xqa/decoder_xqa_impl.h"
 
 namespace xqa::detail {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runner/call.h"
+#include "call/call.h"
 
 namespace xqa::detail {
 

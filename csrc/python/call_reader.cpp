@@ -8,8 +8,8 @@
 #include <string>
 #include <utility>
 
+#include "call/arguments.h"
 #include "python/fields.h"
-#include "runner/arguments.h"
 
 // Interned once for each use, because making the string would cost more than the look-up.
 #define XQA_NAME(text)                                              \

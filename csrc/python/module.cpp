@@ -5,10 +5,10 @@
 #include <memory>
 #include <variant>
 
+#include "call/call.h"
 #include "python/call_reader.h"
 #include "python/cuda_bindings.h"
 #include "python/probes.h"
-#include "runner/call.h"
 #include "xqa/decoder_xqa_runner.h"
 
 namespace xqa::python {

@@ -1,9 +1,7 @@
 #include "xqa/decoder_xqa_impl.h"
 
-#include <algorithm>
-
-#include "runner/arguments.h"
-#include "runner/job.h"
+#include "call/job.h"
+#include "xqa/errors.h"
 
 namespace xqa {
 namespace {
@@ -20,25 +18,6 @@ Job prepared(DecoderXQAImpl& impl, Job job) {
 }
 
 }  // namespace
-
-std::string detail::obstacleTo(const Capabilities& capabilities, const Call& call) {
-  const Problem& problem = call.problem;
-  const auto& types = capabilities.queryTypes;
-  if (call.params.kernelType && !capabilities.hasKernelTypes) return "kernel_type names a CUDA kernel";
-  if (Int64{problem.tokens} * problem.heads > capabilities.maxQueryVectors) {
-    return "it takes at most " + std::to_string(capabilities.maxQueryVectors) + " query vectors in one call";
-  }
-  if (!problem.attends) return "";
-  if (std::find(types.begin(), types.end(), call.params.q.dtype) == types.end()) {
-    std::string names;
-    for (const DataType type : types) names.append(names.empty() ? "" : " or ").append(nameOf(type));
-    return "it takes " + names + " queries";
-  }
-  if (problem.dim % capabilities.dimMultiple != 0 || problem.valueDim % capabilities.dimMultiple != 0) {
-    return "it takes head dims that are multiples of " + std::to_string(capabilities.dimMultiple);
-  }
-  return "";
-}
 
 Verdict DecoderXQAImpl::shouldUse(Job& job) {
   std::string obstacle = obstacleTo(capabilities(), job.call);

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runner/job.h"
+#include "call/job.h"
 
 namespace xqa {
 

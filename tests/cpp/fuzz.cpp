@@ -11,10 +11,10 @@
 #include <random>
 #include <vector>
 
+#include "call/call.h"
+#include "call/memory.h"
 #include "cuda/plan.h"
 #include "expect.h"
-#include "runner/call.h"
-#include "runner/memory.h"
 #include "xqa/decoder_xqa_runner.h"
 
 namespace {

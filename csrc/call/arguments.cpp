@@ -1,8 +1,8 @@
-#include "runner/arguments.h"
+#include "call/arguments.h"
 
 #include <algorithm>
 
-#include "runner/memory.h"
+#include "call/memory.h"
 
 namespace xqa::detail {
 namespace {

@@ -1,9 +1,9 @@
-#include "runner/memory.h"
+#include "call/memory.h"
 
 #include <algorithm>
 #include <array>
 
-#include "runner/call.h"
+#include "call/call.h"
 
 namespace xqa::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "runner/describer.h"
+#include "call/describer.h"
 
 namespace xqa::detail {
 

@@ -2,7 +2,7 @@
 #include <limits>
 #include <utility>
 
-#include "runner/describer.h"
+#include "call/describer.h"
 
 namespace xqa::detail {
 

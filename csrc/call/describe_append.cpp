@@ -1,5 +1,5 @@
 // The new keys and values: where they go, and how they turn.
-#include "runner/describer.h"
+#include "call/describer.h"
 
 namespace xqa::detail {
 

@@ -1,9 +1,9 @@
 // The checks that read lengths, block ids and slots.
 #include <utility>
 
+#include "call/arguments.h"
+#include "call/call.h"
 #include "common/tokens.h"
-#include "runner/arguments.h"
-#include "runner/call.h"
 
 namespace xqa::detail {
 namespace {

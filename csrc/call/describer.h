@@ -5,9 +5,9 @@
 #include <initializer_list>
 #include <optional>
 
-#include "runner/arguments.h"
-#include "runner/call.h"
-#include "runner/memory.h"
+#include "call/arguments.h"
+#include "call/call.h"
+#include "call/memory.h"
 
 namespace xqa::detail {
 

@@ -1,7 +1,7 @@
 // The cache: its formats and scales, and how a token finds its row.
 #include <limits>
 
-#include "runner/describer.h"
+#include "call/describer.h"
 
 namespace xqa::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runner/data_types.h"
+#include "call/data_types.h"
 
 namespace xqa::detail {
 

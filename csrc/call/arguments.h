@@ -6,8 +6,8 @@
 #include <sstream>
 #include <string>
 
-#include "runner/call.h"
-#include "runner/data_types.h"
+#include "call/call.h"
+#include "call/data_types.h"
 #include "xqa/errors.h"
 
 namespace xqa::detail {

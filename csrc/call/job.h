@@ -3,7 +3,7 @@
 
 #include <any>
 
-#include "runner/call.h"
+#include "call/call.h"
 #include "xqa/decoder_xqa_impl.h"
 
 namespace xqa::detail {
