@@ -6,6 +6,7 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 from xqa import _toolchain
 from xqa._api import append_kv, decode_attention
+from xqa._blocks import BlockManager, OutOfBlocksError
 from xqa._C import UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._explain import Explanation, explain
@@ -16,10 +17,12 @@ from xqa._warmup import warmup
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockManager",
     "DecodeAttention",
     "Explanation",
     "KVBlockArray",
     "KVLinearBuffer",
+    "OutOfBlocksError",
     "Rope",
     "UnsupportedError",
     "append_kv",

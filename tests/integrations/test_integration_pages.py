@@ -17,6 +17,11 @@ def test_transformers(monkeypatch, xqa_calls):
     assert xqa_calls
 
 
+def test_blocks(xqa_calls):
+    run_examples("docs/blocks.md")
+    assert len(xqa_calls) == 2
+
+
 def test_compat(xqa_calls):
     run_examples("docs/compat.md")
     assert len(xqa_calls) == 2
