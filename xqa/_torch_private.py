@@ -7,9 +7,15 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
+assert_async = torch._assert_async
+has_amx = torch.cpu._is_amx_tile_supported
 has_storage = torch._C._has_storage
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+pytree = _pytree
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction
 
@@ -50,3 +56,18 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None or getattr(tensor, "_inference_mode_base", None) is not None
+
+
+def has_other_views(tensor: Tensor) -> bool:
+    """Whether any other live tensor shares its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
+
+
+def writes_first_argument(op: Any) -> bool:
+    alias = op._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

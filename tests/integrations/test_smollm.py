@@ -98,7 +98,7 @@ def test_eight_bit_caches_predict_text_as_well_as_the_full_one(tokenizer, xqa_ca
     @torch.no_grad()
     def loss(dtype):
         cache = XQACache(model.config, dtype=dtype)
-        model(ids[:, :1], **using(cache))  # one token is the worst prompt to set scales from
+        model(ids[:, :1], **using(cache))  # one token is the worst prompt to take the keys' mean from
         logits = torch.cat([model(part, **using(cache)).logits for part in ids[:, 1:-1].split(32, 1)], dim=1)
         assert xqa_calls[-1]["kv"].k.dtype == (dtype or torch.bfloat16)
         return torch.nn.functional.cross_entropy(logits[0].float(), ids[0, 2:]).item()
@@ -121,3 +121,17 @@ def test_benchmark_runs_xqa_for_its_own_contenders_alone(xqa_calls, capsys):
     main(["--context", "64", "--batch", "1", "--turns", "1", "--device", "cpu"])
     assert len(capsys.readouterr().out.splitlines()) == 2 + 5
     assert len(xqa_calls) == 3 * 4 * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "lines"),
+    [
+        ("benchmarks/transformers_turn.py", "--prompt 8 --new 3 --drafts 2 --turns 1", 5),
+        ("benchmarks/transformers_perplexity.py", "--tokens 70 --passages 1", 5),
+        ("examples/serve.py", "Hello --tokens 3", 2),
+    ],
+)
+def test_the_other_scripts_run_through_xqa(script, arguments, lines, xqa_calls, capsys):
+    runpy.run_path(str(ROOT / script))["main"]([*arguments.split(), "--device", "cpu"])
+    assert len(capsys.readouterr().out.splitlines()) == lines
+    assert len(xqa_calls) >= 2 * LAYERS

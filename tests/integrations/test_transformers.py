@@ -2,80 +2,34 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 import transformers
 from cache_keyword import using
-from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
+from tiny_models import ARCHITECTURES, CACHES, IDS, PADDED, assert_close, generate, step, tiny
+from transformers import DynamicCache
 
 from xqa.integrations.transformers import (
     LayerRule,
     Verdict,
     XQACache,
+    _attention,
     _rules,
     can_replace_layer,
     disable,
     enable,
     register_rule,
+    report_of,
 )
 
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.3,  # large enough for attention to decide the tokens
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
+ENCODER_DECODER = {"vocab_size": 64, "d_model": 32, "init_std": 0.3, "pad_token_id": 0} | {
+    f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
 }
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-ARCHITECTURES = {
-    "llama": {"head_dim": 12},
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
-    "gpt_oss": {"sliding_window": 5, **EXPERTS},
-    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 16},
-    "llama4_text": {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, **EXPERTS},
-}
-CACHES = {
-    "default": lambda config: None,
-    "static": lambda config: StaticCache(config, 32),
-    "linear": lambda config: XQACache(config, 9),
-    "paged": lambda config: XQACache(config, 9, block_size=3),
-}
-IDS = torch.tensor([[5, 9, 3, 5, 9, 3, 5], [0, 0, 0, 7, 8, 2, 4]])
-PADDED = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
 
 
-def tiny(architecture="llama", attention="eager", **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **SIZES | ARCHITECTURES.get(architecture, {}) | changes)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-
-
-def generate(model, **options):
-    output = model.generate(
-        max_new_tokens=8, do_sample=False, return_dict_in_generate=True, output_logits=True, **options
-    )
-    return output.sequences, torch.stack(output.logits)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
-
-
-@torch.no_grad()
-def step(model, cache, tokens=1, **options):
-    """The logits of `tokens` more tokens after a prefill."""
-    model(IDS, **using(cache))
-    return model(IDS[:, -tokens:], **using(cache), **options).logits
-
-
+@pytest.mark.filterwarnings("ignore:.*indexer states")
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -134,16 +88,18 @@ def test_a_mask_that_xqa_cannot_express_falls_back(case, cache, xqa_calls):
     model, (tokens, mask) = tiny(attention="sdpa"), INEXPRESSIBLE[case]
     expected = step(model, DynamicCache(), tokens, attention_mask=mask)
     enable(model)
-    assert_close(step(model, CACHES[cache](model.config), tokens, attention_mask=mask), expected)
+    with pytest.warns(UserWarning, match="the mask"):
+        assert_close(step(model, CACHES[cache](model.config), tokens, attention_mask=mask), expected)
     assert not xqa_calls
 
 
-def test_drafts_across_a_chunk_boundary_are_not_taken_for_a_window(xqa_calls):
-    model = tiny("llama4_text")
+@pytest.mark.parametrize("chunk", [3, 4])
+def test_drafts_across_a_chunk_boundary(chunk, xqa_calls):
+    model = tiny("llama4_text", attention_chunk_size=chunk)
     expected = step(model, DynamicCache(config=model.config), 3)
     enable(model)
     assert_close(step(model, DynamicCache(config=model.config), 3), expected)
-    assert len(xqa_calls) == 1  # the layer that is not chunked
+    assert [call.get("chunk") for call in xqa_calls] == [chunk, None]  # the second layer is not chunked
 
 
 def test_a_mask_edited_in_place_is_read_again(xqa_calls):
@@ -164,7 +120,8 @@ def test_an_argument_that_xqa_lacks_falls_back(options, xqa_calls):
     model = tiny(attention="eager" if "output_attentions" in options else "sdpa")
     expected = step(model, DynamicCache(), **options)
     enable(model)
-    assert_close(step(model, DynamicCache(), **options), expected)
+    with pytest.warns(UserWarning, match=next(iter(options))):
+        assert_close(step(model, DynamicCache(), **options), expected)
     assert not xqa_calls
 
 
@@ -177,19 +134,154 @@ def test_gradients_are_unchanged(xqa_calls):
 
     model = tiny()
     enable(model)
-    assert_close(gradient(model), gradient(tiny()))
+    with pytest.warns(UserWarning, match="gradients"):
+        assert_close(gradient(model), gradient(tiny()))
     assert not xqa_calls
 
 
-@pytest.mark.parametrize("mask", [None, torch.tensor([[1] * 8, [0, 0, 1, 1, 1, 1, 1, 1]])])
-def test_a_compiled_step_has_no_graph_break(mask):
-    model, cache = tiny(attention="sdpa"), DynamicCache()
-    expected = step(model, DynamicCache(), attention_mask=mask)
+@pytest.mark.parametrize("padding", [0, 30])
+@pytest.mark.parametrize("cache", ["default", "static", "paged"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "llama4_text", "deepseek_v3"])
+def test_a_long_prompt_is_served_on_a_cpu(architecture, cache, padding, xqa_calls, monkeypatch):
+    monkeypatch.setattr(_attention, "_FASTER_AT_PREFILL", (torch.float32,))  # on whatever CPU this is
+    model = tiny(architecture, attention="eager" if architecture == "gemma2" else "sdpa")
+    ids = torch.randint(1, 64, (2, 70))
+    ids[1, :padding] = 0
+    prompt = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    expected = generate(model, **prompt)
+    report = enable(model)
+    cache = transformers.StaticCache(model.config, 90) if cache == "static" else CACHES[cache](model.config)
+    assert_close(generate(model, **prompt, **using(cache)), expected)
+    assert [call["q"].shape[1] for call in xqa_calls] == [70] * 2 + [1] * 2 * 7
+    assert not report.passed_on
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_whisper_reads_its_encoder_through_xqa(cache, xqa_calls):
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(
+        **ENCODER_DECODER, num_mel_bins=4, max_source_positions=12, decoder_start_token_id=1, begin_suppress_tokens=None
+    )
+    config.update({"eos_token_id": 64})
+    model, sound = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(2, 4, 24)
+    expected = generate(model, input_features=sound, cache_implementation=cache)
     enable(model)
-    with torch.no_grad():
-        model(IDS, **using(cache))
-        compiled = torch.compile(model, fullgraph=True, backend="eager")
-        assert_close(compiled(IDS[:, -1:], **using(cache), attention_mask=mask).logits, expected)
+    assert_close(generate(model, input_features=sound, cache_implementation=cache), expected)
+    assert sum(call["kv"].k.shape[2] == 12 for call in xqa_calls) >= 2 * 8
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.filterwarnings("ignore:.*indexer states")
+def test_a_latent_cache_is_expanded_for_the_prompt_alone(architecture, cache, xqa_calls, monkeypatch):
+    model, expansions = tiny(architecture), []
+    kind = type(model.model.layers[0].self_attn)
+    enable(model)
+    expand_kv = kind.expand_kv
+    monkeypatch.setattr(kind, "expand_kv", lambda *arguments: expansions.append(1) or expand_kv(*arguments))
+    generate(model, **PADDED, **using(CACHES[cache](model.config)))
+    assert len(expansions) == (0 if cache == "static" else 2)
+    assert {(call["kv"].v.shape[1], call["qv"].shape[3]) for call in xqa_calls} == {(1, 16)}
+    assert all(("token_indices" in call) == (architecture != "deepseek_v3") for call in xqa_calls)
+
+
+def test_a_latent_projection_that_is_more_than_a_matrix_still_runs(xqa_calls):
+    model = tiny("deepseek_v3")
+    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, inputs, output: output.tanh())
+    expected = generate(model, **PADDED)
+    enable(model)
+    assert_close(generate(model, **PADDED), expected)
+    assert ["qv" in call for call in xqa_calls] == [False, True] * 7
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "deepseek_v32"])
+def test_loading_with_the_name_is_enabling(architecture, tmp_path, xqa_calls):
+    stock = tiny(architecture)
+    stock.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="xqa")
+    assert_close(generate(model, **PADDED), generate(stock, **PADDED))
+    assert report_of(model).served == len(xqa_calls) == 2 * 7
+    assert report_of(model) == enable(model)
+
+
+def test_the_name_reaches_the_parts_of_a_composite_model(xqa_calls):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny().config, image_token_index=63)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="xqa").eval()
+    actual = generate(model, **PADDED)
+    assert len(xqa_calls) == 2 * 7
+    disable(model)
+    assert_close(actual, generate(model, **PADDED))
+
+
+def test_the_name_may_be_set_later(xqa_calls):
+    model = tiny()
+    expected = generate(model, **PADDED)
+    model.set_attn_implementation("xqa")
+    assert_close(generate(model, **PADDED), expected)
+    assert len(xqa_calls) == 2 * 7
+
+
+def test_the_name_warns_on_a_model_that_it_cannot_serve():
+    with pytest.warns(UserWarning, match="(?s)no effect.*attention interface"):
+        model = tiny("bloom", attention="xqa")
+    assert_close(generate(model, **PADDED), generate(tiny("bloom"), **PADDED))
+
+
+def test_a_surprising_fallback_warns_once_and_every_call_is_counted():
+    model, (_, holes) = tiny(), INEXPRESSIBLE["a hole"]
+    report = enable(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step(model, DynamicCache())
+        assert not caught
+        step(model, DynamicCache(), attention_mask=holes)
+        step(model, DynamicCache(), attention_mask=holes)
+    assert [str(warning.message) for warning in caught] == [
+        "xqa is leaving calls to transformers' own attention: the mask has holes or a bias"
+    ]
+    assert str(report).endswith(
+        "xqa has served 2 of 12 calls\n  passed on 6: prefill\n  passed on 4: the mask has holes or a bias"
+    )
+
+
+def test_a_model_switched_away_after_enabling_says_so(xqa_calls):
+    transformers.AttentionInterface.register("another", transformers.AttentionInterface()["sdpa"])
+    model = tiny()
+    enable(model)
+    model.set_attn_implementation("another")
+    with pytest.warns(UserWarning, match="switched to 'another'"):
+        step(model, DynamicCache())
+    assert not xqa_calls
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "deepseek_v3"])
+def test_generate_batch_reads_the_paged_cache_in_place(architecture, xqa_calls):
+    model = tiny(architecture, attention="eager" if architecture == "gpt_oss" else "sdpa")
+    prompts = [torch.randint(1, 64, (length,)).tolist() for length in (3, 21, 9, 14)]
+    prompts.append([*prompts[1][:17], 5])  # it shares blocks
+
+    def tokens():
+        outputs = model.generate_batch(
+            prompts,
+            generation_config=transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
+            continuous_batching_config=transformers.ContinuousBatchingConfig(
+                page_size=4, num_blocks=64, max_batch_tokens=16
+            ),
+            progress_bar=False,
+        )
+        return [output.generated_tokens for output in outputs.values()]
+
+    expected = tokens()
+    report = enable(model)
+    assert tokens() == expected
+    assert list(map(len, expected)) == [6] * 5
+    packed = [call for call in xqa_calls if "cu_seqlens_q" in call]
+    assert len(packed) >= 2 * 6
+    assert report.passed_on.keys() <= {"prefill"}
+    in_place = [call for call in packed if "seq_starts" not in call]
+    assert bool(in_place) == (architecture != "mistral")  # whose layers all slide
+    assert len({call["kv"].k.untyped_storage().data_ptr() for call in in_place}) <= 1
 
 
 def test_generate_appends_in_place(xqa_calls):
@@ -206,20 +298,18 @@ def test_a_layer_with_a_position_bias_is_not_reported_as_served():
 
 def test_report_says_what_was_left_and_why(xqa_calls):
     torch.manual_seed(0)
-    sizes = {
-        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
-    }
-    config = transformers.BartConfig(vocab_size=64, d_model=32, init_std=0.3, forced_eos_token_id=None, **sizes)
+    config = transformers.BartConfig(**ENCODER_DECODER, forced_eos_token_id=None)
     model = transformers.BartForConditionalGeneration(config).eval()
     expected = generate(model, **PADDED)
     report = enable(model)
     assert str(report) == (
-        "xqa serves 2 of 6 attention layers\n"
-        "  left model.encoder.layers.0.self_attn and 3 more: it is not causal self-attention\n"
-        "  switched model.decoder.layers.0.self_attn and 1 more: causal self-attention"
+        "xqa serves 4 of 6 attention layers\n"
+        "  left model.encoder.layers.0.self_attn and 1 more: it is neither causal nor a decoder's cross attention\n"
+        "  switched model.decoder.layers.0.self_attn and 1 more: causal self-attention\n"
+        "  switched model.decoder.layers.0.encoder_attn and 1 more: cross attention"
     )
     assert_close(generate(model, **PADDED), expected)
-    assert len(xqa_calls) == 2 * 8
+    assert len(xqa_calls) == 4 * 8
 
 
 @pytest.mark.parametrize(
@@ -277,4 +367,4 @@ def test_wrong_arguments_are_named():
     with pytest.raises(TypeError, match="rule"):
         register_rule(LayerRule())
     with pytest.raises(ValueError, match=r"enable\(model\)"):
-        tiny(attention="xqa")(IDS)
+        report_of(tiny())

@@ -5,8 +5,20 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("xqa.integrations.transformers needs: pip install 'transformers>=5.17'") from error
 
+from . import _export, _loading  # noqa: F401  (they register with torch and with transformers)
 from ._cache import XQACache
+from ._report import Report
 from ._rules import LayerRule, Verdict, can_replace_layer, register_rule
-from ._switch import Report, disable, enable
+from ._switch import disable, enable, report_of
 
-__all__ = ["LayerRule", "Report", "Verdict", "XQACache", "can_replace_layer", "disable", "enable", "register_rule"]
+__all__ = [
+    "LayerRule",
+    "Report",
+    "Verdict",
+    "XQACache",
+    "can_replace_layer",
+    "disable",
+    "enable",
+    "register_rule",
+    "report_of",
+]

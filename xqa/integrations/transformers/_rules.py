@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 # Their masks spell out every visible token, so they can be read and checked.
-READABLE_IMPLEMENTATIONS = ("sdpa", "eager")
+READABLE_IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
 
-_OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
+_OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks", "indices": "token_indices"}
 _ALREADY_IN_THE_MASK = {"sliding_window", "is_causal", "position_ids", "cache_position", "token_type_ids"}
 _NOT_ABOUT_ATTENTION = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"}
 _PASSED_THROUGH = _ALREADY_IN_THE_MASK | _NOT_ABOUT_ATTENTION
@@ -34,18 +34,18 @@ class LayerRule:
 
     def can_replace_layer(self, layer: nn.Module, model: PreTrainedModel) -> Verdict | None:
         """A verdict on `layer` of `model`, or None to leave it to the rules registered earlier."""
-        if not getattr(layer, "is_causal", False) or getattr(layer, "is_cross_attention", False):
-            return Verdict(False, "it is not causal self-attention")
+        if not getattr(layer, "is_causal", False) and not is_cross_attention(layer):
+            return Verdict(False, "it is neither causal nor a decoder's cross attention")
         if not (model._supports_sdpa or model._supports_attention_backend):
             return Verdict(False, "its model has attention arithmetic of its own")
-        if hasattr(layer, "indexer"):
-            return Verdict(False, "it attends to a sparse choice of tokens")
+        if hasattr(layer, "indexer") and "build_attention_mask_from_topk" not in _globals_of_forward(layer):
+            return Verdict(False, "it chooses sparse tokens in a way of its own")
         if "position_bias" in _local_names_of_forward(layer):
             return Verdict(False, "it adds a learned position bias to its logits")
         head_dim = getattr(layer, "head_dim", None)
-        if isinstance(head_dim, int) and (head_dim > 512 or (head_dim % 8 and model.device.type != "cpu")):
+        if isinstance(head_dim, int) and (head_dim > 512 or (head_dim % 8 and model.device.type == "cuda")):
             return Verdict(False, f"xqa has no {model.device.type} kernel for its head dim, {head_dim}")
-        return Verdict(True, "causal self-attention")
+        return Verdict(True, "cross attention" if is_cross_attention(layer) else "causal self-attention")
 
     def options(self, layer: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Turns one call's keywords into those of `xqa.decode_attention`; None leaves the call to stock attention."""
@@ -93,6 +93,11 @@ def _obstacle(layer: Any) -> str | None:
     if implementation not in READABLE_IMPLEMENTATIONS:
         return f"it runs on {implementation!r}; load the model with attn_implementation='sdpa' or 'eager'"
     return None
+
+
+def is_cross_attention(layer: nn.Module) -> bool:
+    marked = getattr(layer, "is_cross_attention", False)
+    return bool(marked or (getattr(layer, "is_decoder", False) and not getattr(layer, "is_causal", True)))
 
 
 def uses_attention_interface(layer: nn.Module) -> bool:

@@ -1,31 +1,20 @@
 """Switching a model's layers to xqa and back."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import torch
 from torch import nn
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from ._attention import Impl, SwitchedConfig
-from ._in_place_layer import InPlaceLayer
-from ._rules import Verdict, eager_attention, judge, uses_attention_interface
-
-
-class Report(dict[str, Verdict]):
-    """What `enable` did: each attention layer's verdict, by its name in the model."""
-
-    def __str__(self) -> str:
-        names = defaultdict(list)
-        for name, verdict in self.items():
-            names[verdict].append(name)
-        lines = [f"xqa serves {sum(map(bool, self.values()))} of {len(self)} attention layers"]
-        for verdict, (first, *others) in names.items():
-            more = f" and {len(others)} more" if others else ""
-            lines.append(f"  {'switched' if verdict else 'left'} {first}{more}: {verdict.reason}")
-        return "\n".join(lines)
+from ._batching import InPlacePagedCache
+from ._latent import LazyExpansion, has_latent_cache
+from ._layer import DEFAULT, adopt, can_adopt
+from ._report import Report, note
+from ._rules import READABLE_IMPLEMENTATIONS, eager_attention, judge, uses_attention_interface
 
 
 def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
@@ -39,13 +28,23 @@ def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
     judged = [(name, layer, *judge(layer, owner)) for name, layer, owner in _attention_layers(model, "", outermost)]
 
     disable(model)
+    report = outermost._xqa_report = Report((name, verdict) for name, _, verdict, _ in judged)
     for _, layer, verdict, rule in judged:
         if verdict:
-            layer.config = SwitchedConfig(layer.config, rule, eager_attention(layer), impl)
-    report = Report((name, verdict) for name, _, verdict, _ in judged)
+            layer.config = SwitchedConfig(layer.config, rule, eager_attention(layer), impl, report)
+            if has_latent_cache(layer):
+                layer.expand_kv = LazyExpansion(layer)
     if any(report.values()):
-        outermost._xqa_hook = outermost.register_forward_pre_hook(_append_in_place, with_kwargs=True)
+        outermost._xqa_hook = outermost.register_forward_pre_hook(_BeforeForward(report), with_kwargs=True)
     return report
+
+
+def report_of(model: nn.Module) -> Report:
+    """The report of a model that was enabled, or loaded with `attn_implementation="xqa"`."""
+    for module in _outermost_model(model).modules():
+        if "_xqa_report" in vars(module):
+            return vars(module)["_xqa_report"]
+    raise ValueError("this model does not use xqa: call enable(model)")
 
 
 def disable(model: nn.Module) -> None:
@@ -55,6 +54,9 @@ def disable(model: nn.Module) -> None:
         config = vars(module).get("config")
         if isinstance(config, SwitchedConfig):
             module.config = config.stock
+        if isinstance(vars(module).get("expand_kv"), LazyExpansion):
+            del module.expand_kv
+        vars(module).pop("_xqa_report", None)
         if "_xqa_hook" in vars(module):
             vars(module).pop("_xqa_hook").remove()
 
@@ -82,10 +84,25 @@ def _attention_layers(module: nn.Module, name: str, owner: PreTrainedModel) -> I
         yield name, module, owner
 
 
-def _append_in_place(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Concatenating the stock cache at every step costs more than attending over it."""
-    cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
-    if type(cache) is DynamicCache and not cache.offloading and not torch.compiler.is_compiling():
-        for index, layer in enumerate(cache.layers):
-            if type(layer) is DynamicLayer and not layer.is_initialized:
-                cache.layers[index] = InPlaceLayer()
+@dataclass
+class _BeforeForward:
+    """Has the cache of each forward pass written and read in place: copying it costs more than attending over it."""
+
+    report: Report
+
+    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        implementation = model.config.get_text_config(decoder=True)._attn_implementation
+        if implementation not in READABLE_IMPLEMENTATIONS:
+            note(self.report, f"the model has been switched to {implementation!r}", expected=False)
+            return None
+        if torch.compiler.is_compiling():
+            return None
+        keyword = "cache" if "cache" in kwargs else "past_key_values"
+        cache: Any = kwargs.get(keyword)
+        if type(cache) is PagedAttentionCache:
+            return args, kwargs | {keyword: InPlacePagedCache(cache)}
+        cache = getattr(cache, "self_attention_cache", cache)
+        if type(cache) is DynamicCache and not cache.offloading:
+            for layer in filter(can_adopt, cache.layers):
+                adopt(layer, DEFAULT)
+        return None

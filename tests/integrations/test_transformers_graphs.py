@@ -1,0 +1,173 @@
+"""torch.compile(fullgraph=True) and torch.export keep xqa in the graph, whatever the cache and the mask."""
+
+import pytest
+import torch
+from cache_keyword import using
+from tiny_models import CACHES, IDS, PADDED, assert_close, generate, step, tiny
+from transformers import CompileConfig, DynamicCache
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+from xqa.integrations.transformers import XQACache, enable
+
+FORMS = CACHES | {
+    "default": lambda config: DynamicCache(config=config),
+    "int8": lambda config: XQACache(config, 9, dtype=torch.int8),
+    "paged fp4": lambda config: XQACache(config, 9, block_size=3, dtype=torch.float4_e2m1fn_x2),
+}
+
+pytestmark = pytest.mark.filterwarnings("error:xqa")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Graphs(list):
+    """A backend that keeps each graph."""
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph
+
+    def all_attend_through_xqa(self):
+        return bool(self) and all(map(attends_through_xqa, self))
+
+
+def attends_through_xqa(module):
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    called = " ".join(str(node.target) for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return "xqa.decode_attention" in called and "scaled_dot_product" not in called and "softmax" not in called
+
+
+@torch.no_grad()
+def decode(model, forward, cache, steps=5):
+    """Logits of a left-padded batch: an eager prefill, then steps through `forward`."""
+    mask, logits = PADDED["attention_mask"], []
+    model(**PADDED, **using(cache))
+    for token in range(1, steps + 1):
+        mask = torch.cat([mask, mask[:, -1:]], dim=1)
+        logits.append(forward(torch.full((2, 1), token), attention_mask=mask, **using(cache)).logits)
+    return torch.stack(logits)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cache"),
+    [("llama", "default"), ("llama", "paged fp4"), ("gemma2", "paged"), ("gpt_oss", "int8"), ("deepseek_v3", "static")],
+)
+def test_compiled_steps_of_a_padded_batch(architecture, cache):
+    model, graphs = tiny(architecture, head_dim=16, num_hidden_layers=1), Graphs()
+    if "int8" in cache or "fp" in cache:  # stock attention on the same narrow cache
+        expected = decode(model, model, FORMS[cache](model.config))
+    else:
+        expected = decode(model, model, DynamicCache(config=model.config))
+    enable(model)
+    compiled = torch.compile(model, fullgraph=True, backend=graphs)
+    assert_close(decode(model, compiled, FORMS[cache](model.config)), expected)  # it outgrows the capacity
+    assert len(graphs) <= 4
+    assert all("xqa.decode_attention" in graph.code for graph in graphs)
+
+
+def test_a_prompt_and_a_fork_inside_graphs():
+    model, graphs = tiny(num_hidden_layers=1), Graphs()
+    expected = step(model, DynamicCache())
+    enable(model)
+    compiled, cache = torch.compile(model, fullgraph=True, backend=graphs), XQACache(model.config)
+    assert_close(step(compiled, cache), expected)
+    taken, before = cache.layers[0].keys, cache.layers[0].keys.clone()
+    cache.crop(-2)
+    with torch.no_grad():
+        compiled(IDS[:, :1], **using(cache))
+    assert torch.equal(taken, before)
+
+
+def test_generate_compiles_with_a_static_cache_as_on_a_gpu():
+    model, graphs = tiny(attention="sdpa"), Graphs()
+    expected = generate(model, **PADDED)
+    enable(model)
+    config = CompileConfig(fullgraph=True, backend=lambda *traced: graphs(*traced), mode=None)
+    config._compile_all_devices = True
+    assert_close(generate(model, **PADDED, cache_implementation="static", compile_config=config), expected)
+    assert len(graphs) == 1
+    assert graphs.all_attend_through_xqa()
+
+
+def test_one_graph_serves_any_pattern():
+    model, graphs = tiny(attention="sdpa", num_hidden_layers=1), Graphs()
+    causal = torch.ones(2, 1, 3, 10, dtype=torch.bool).tril(7)
+    masks = [causal, causal & (torch.arange(10) != 2), torch.stack([causal[0], torch.rand(1, 3, 10) < 0.6])]
+    expected = [step(model, DynamicCache(), 3, attention_mask=mask) for mask in masks]
+    enable(model)
+    compiled = torch.compile(model, fullgraph=True, backend=graphs)
+    for mask, logits in zip(masks, expected, strict=True):
+        with torch.no_grad():
+            model(IDS, **using(cache := XQACache(model.config, block_size=4)))
+            assert_close(compiled(IDS[:, -3:], attention_mask=mask, **using(cache)).logits, logits)
+    assert len(graphs) == 1
+    assert graphs.all_attend_through_xqa()
+
+
+def test_a_bias_inside_a_graph_is_an_error():
+    model = tiny(num_hidden_layers=1)
+    enable(model)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="bias"):
+        model(IDS, **using(cache := DynamicCache()))
+        compiled = torch.compile(model, fullgraph=True, backend="eager")
+        compiled(IDS[:, :1], attention_mask=torch.rand(2, 1, 1, 8), **using(cache))
+
+
+def test_export_with_a_static_cache():
+    def wrapped(model):
+        model.generation_config.update(use_cache=True, cache_implementation="static")
+        return TorchExportableModuleWithStaticCache(model, batch_size=2, max_cache_len=100)
+
+    def run(module):
+        spans = [range(4), range(4, 5), range(5, 7)]
+        return [module(input_ids=IDS[:, span], cache_position=torch.tensor(span)) for span in spans]
+
+    model, length = tiny(attention="sdpa"), torch.export.Dim("length", max=90)
+    with torch.no_grad():
+        expected = run(wrapped(tiny(attention="sdpa")))
+        enable(model)
+        example = {"input_ids": IDS[:, :3].clone(), "cache_position": torch.arange(3)}
+        shapes = {"input_ids": {1: length}, "cache_position": {0: length}}
+        program = torch.export.export(wrapped(model), (), example, dynamic_shapes=shapes)
+        assert_close(run(program.module()), expected)
+    assert attends_through_xqa(program.graph_module)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [
+        ("gemma2", {}),
+        ("llama", {"block_size": 4}),
+        ("llama", {"dtype": torch.int8}),
+        ("llama", {"dtype": torch.float4_e2m1fn_x2, "block_size": 4}),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_one_exported_step_serves_an_xqa_cache_at_every_length(architecture, form):
+    model = tiny(architecture, head_dim=16)
+    mask = torch.nn.functional.pad(PADDED["attention_mask"], (0, 9), value=1)
+    (keyword,) = using(None)
+
+    def prefilled():
+        return model(**PADDED, **using(XQACache(model.config, 16, **form)))[keyword]
+
+    def inputs(token, cache):
+        return {"input_ids": torch.full((2, 1), token), "attention_mask": mask, keyword: cache}
+
+    expected = decode(model, model, XQACache(model.config, 16, **form))
+    enable(model)
+    program = torch.export.export(model, (), inputs(1, prefilled()))
+    assert attends_through_xqa(program.graph_module)
+
+    forward, cache = program.module(), prefilled()
+    for token, logits in enumerate(expected[:4], 1):
+        output = forward(**inputs(token, cache))
+        if token == 2:
+            forward(**inputs(9, cache))  # the cache that was passed in is still a fork of its own
+        cache = output[keyword]
+        assert_close(output.logits, logits)
+    assert_close(model(torch.full((2, 1), 5), attention_mask=mask[:, :12], **using(cache)).logits, expected[4])
