@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import torch
 
-from xqa._call import Call
-from xqa._compile import pool_views
+from xqa._call import CACHE_FIELDS, Call
+from xqa._compile import find_pools, from_bytes
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]
@@ -49,46 +49,53 @@ class KVCache:
         self._find_pools()
 
     def _find_pools(self) -> None:
-        self._has_token_scales = self._k_token_scales is not None or self._v_token_scales is not None
-        self._k_in_pool, self._v_in_pool = pool_views(self._k, self._v)
-        self._k_scales_in_pool, self._v_scales_in_pool = pool_views(self._k_token_scales, self._v_token_scales)
+        self._arrays = self._k, self._v, self._k_token_scales, self._v_token_scales
+        self._pooled = find_pools(self._arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         """pickle would make the pools separate copies, which a compiled call would then write in place of K and V."""
-        return {name: value for name, value in vars(self).items() if not name.endswith("_in_pool")}
+        return {name: value for name, value in vars(self).items() if name not in ("_arrays", "_pooled")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._find_pools()
 
+    def _array(self, index: int) -> Array:
+        view, dtypes = self._pooled.views[index], self._pooled.dtypes
+        if not torch.compiler.is_compiling() or view is None:
+            return self._arrays[index]
+        return view.view() if dtypes is None else from_bytes(view.view(), dtypes.split(",")[index])
+
     @property
     def k(self) -> Array:
-        return self._k_in_pool.view() if torch.compiler.is_compiling() and self._k_in_pool else self._k
+        return self._array(0)
 
     @property
     def v(self) -> Array:
-        return self._v_in_pool.view() if torch.compiler.is_compiling() and self._v_in_pool else self._v
+        return self._array(1)
 
     @property
     def k_token_scales(self) -> Array | None:
-        pooled = self._k_scales_in_pool
-        return pooled.view() if torch.compiler.is_compiling() and pooled else self._k_token_scales
+        return self._array(2)
 
     @property
     def v_token_scales(self) -> Array | None:
-        pooled = self._v_scales_in_pool
-        return pooled.view() if torch.compiler.is_compiling() and pooled else self._v_token_scales
+        return self._array(3)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"
 
     def _fields(self) -> Call:
-        k, v = (self.k, self.v) if torch.compiler.is_compiling() else (self._k, self._v)
-        fields = {"k_cache": k, "v_cache": v, "layout": self.layout}
+        if torch.compiler.is_compiling():
+            fields = {"layout": self.layout, "cache_dtypes": self._pooled.dtypes}
+            for index, view in enumerate(self._pooled.views):
+                fields[CACHE_FIELDS[index]] = self._arrays[index] if view is None else view.view()
+        else:
+            fields = {"k_cache": self._k, "v_cache": self._v, "layout": self.layout}
+            if self._k_token_scales is not None or self._v_token_scales is not None:
+                fields["k_token_scales"], fields["v_token_scales"] = self._k_token_scales, self._v_token_scales
         fields["k_scale" if type(self.k_scale) is float or not is_array(self.k_scale) else "k_scales"] = self.k_scale
         fields["v_scale" if type(self.v_scale) is float or not is_array(self.v_scale) else "v_scales"] = self.v_scale
-        if self._has_token_scales:
-            fields["k_token_scales"], fields["v_token_scales"] = self.k_token_scales, self.v_token_scales
         self._add_addressing(fields)
         return fields
 

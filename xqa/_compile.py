@@ -6,7 +6,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from xqa._torch_private import has_storage, is_view, storage_id
+from xqa._call import E8M0
+from xqa._torch_private import base_of, has_storage, storage_id
 
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
 
@@ -27,39 +28,72 @@ class PoolView(NamedTuple):
         return self.pool.as_strided(self.shape, self.strides, self.offset)
 
 
-def pool_views(k: Any, v: Any) -> tuple[PoolView | None, PoolView | None]:
-    v_in_pool = _pool_view(v)
-    return _pool_view(k, even_if_whole=v_in_pool is not None), v_in_pool  # V may be a slice of K
+class Pooled(NamedTuple):
+    """What a graph is given for each of a cache's CACHE_FIELDS: a PoolView, or None for the tensor itself.
+
+    A graph can write neither a buffer that it sees under two dtypes, nor E8M0. The views of such a cache are of bytes,
+    with an axis for each element's, and `dtypes` tells the op what they hold.
+    """
+
+    views: tuple[PoolView | None, ...]
+    dtypes: str | None = None
 
 
-def _pool_view(array: Any, *, even_if_whole: bool = False) -> PoolView | None:
-    """None for anything but an ordinary tensor that is part of a larger buffer."""
-    if torch.compiler.is_compiling() or type(array) is not Tensor or not has_storage(array):
-        return None
-    storage = array.untyped_storage()
-    size = storage.nbytes()
-    if (size == array.nbytes and not even_if_whole) or array.requires_grad:
-        return None
-    key = storage_id(storage), size, array.dtype
+def find_pools(arrays: tuple[Any, ...]) -> Pooled:
+    if torch.compiler.is_compiling() or not all(x is None or _is_ordinary(x) for x in arrays):
+        return Pooled((None,) * len(arrays))
+    tensors = [x for x in arrays if x is not None]
+    is_mixed = len({(_buffer_of(x), x.dtype) for x in tensors}) > len({_buffer_of(x) for x in tensors})
+    if is_mixed or any(x.dtype == E8M0 for x in tensors):
+        views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
+        return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
+    # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
+    sliced = {_buffer_of(x) for x in tensors if x.nbytes != x.untyped_storage().nbytes()}
+    return Pooled(tuple(_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays))
+
+
+def from_bytes(view: Tensor, dtype: str) -> Tensor:
+    return view.view(getattr(torch, dtype)).squeeze(-1)
+
+
+def _is_ordinary(array: Any) -> bool:
+    return type(array) is Tensor and has_storage(array) and not array.requires_grad
+
+
+def _buffer_of(tensor: Tensor) -> int:
+    return storage_id(tensor.untyped_storage())
+
+
+def _pool_view(tensor: Tensor) -> PoolView:
+    size = tensor.untyped_storage().nbytes()
+    key = _buffer_of(tensor), size, tensor.dtype
     pool = _pools.get(key)
     if pool is None:
-        pool = _pools[key] = array.as_strided((size // array.itemsize,), (1,), 0)
-    return PoolView(pool, tuple(array.shape), array.stride(), int(array.storage_offset()))
+        pool = _pools[key] = tensor.as_strided((size // tensor.itemsize,), (1,), 0)
+    return PoolView(pool, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 def _keep_offset(view: Tensor) -> Tensor:
     """Inductor reads a written view's symbolic offset as 0 (torch 2.13), but gets any expression of it right."""
     offset = view.storage_offset()
-    if not is_view(view) or not isinstance(offset, torch.SymInt):
+    if base_of(view) is view or not isinstance(offset, torch.SymInt):
         return view
     return view.as_strided(view.shape, view.stride(), offset % 2**62)
 
 
-# An op, so that it runs where the graph is functionalised: only there is a view one that the graph itself took.
+def _require_plain_views(written: list[Tensor]) -> None:
+    """Inductor copies a slice whose dtype the graph changed, and can spoil a buffer in which it writes two."""
+    roots: dict[int, tuple[torch.dtype, Tensor | None]] = {}
+    for tensor in written:
+        root = None if tensor.is_inference() else base_of(tensor)
+        dtype, first_root = roots.setdefault(_buffer_of(tensor), (tensor.dtype, root))
+        if dtype != tensor.dtype or first_root is not root:
+            raise ValueError("a cache whose views change their buffer's dtype must be made outside torch.compile")
+
+
+# Ops, so that they run where the graph is functionalised: only there is a view one that the graph itself took.
 _library = torch.library.Library("xqa", "FRAGMENT")
 _library.define("_keep_offset(Tensor(a) view) -> Tensor(a)")
 _library.impl("_keep_offset", _keep_offset, "CompositeImplicitAutograd")
-
-
-def writable(tensor: Tensor) -> Tensor:
-    return torch.ops.xqa._keep_offset(tensor) if torch.compiler.is_compiling() else tensor
+_library.define("_require_plain_views(Tensor[] written) -> ()")
+_library.impl("_require_plain_views", _require_plain_views, "CompositeImplicitAutograd")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xqa._call import DEFAULTS, FIELDS, Call, empty_lse, empty_out
-from xqa._compile import writable
+from xqa._call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, empty_lse, empty_out
+from xqa._compile import from_bytes
 from xqa._execute import can_skip_dispatcher, execute, execute_into_new, mark_written
 from xqa._torch_private import is_in_forward_mode, run_below_autograd
 
@@ -22,6 +22,8 @@ _ATTENTION = "max_q_len draft_mask seq_starts scale window sink_tokens softcap s
 _ROPE = "rope_cos rope_sin rope_interleaved"
 _PLACED = f"q k_cache v_cache k v seq_lens layout out lse {_CACHE} {_ATTENTION} {_ROPE} slots impl".split()
 _LATER = " ".join(name for name in FIELDS if name not in _PLACED)
+
+Results = tuple[Tensor, Tensor] | None
 
 _library = torch.library.Library("xqa", "DEF")
 
@@ -38,6 +40,14 @@ def _no_lse(call: Call) -> Tensor:
     return call["q"].new_empty(0, dtype=torch.float32)
 
 
+def _typed(call: Call, cache_dtypes: str | None) -> Call:
+    """With the cache's tensors in their own dtypes, where a graph has passed their bytes."""
+    if cache_dtypes is None:
+        return call
+    named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
+    return call | {name: from_bytes(call[name], dtype) for name, dtype in named if dtype}
+
+
 class _Op:
     """Defines one op, whose arguments are named after the fields of a Call. A functional one returns (out, lse)."""
 
@@ -48,8 +58,8 @@ class _Op:
         self.functional = functional
         self.fields = tuple(argument.split()[1].partition("=")[0] for argument in declared)
         self.written = tuple(index for index, argument in enumerate(declared) if "!)" in argument)
-        returns = ", *, bool return_lse=False) -> (Tensor, Tensor)" if functional else ") -> ()"
-        _library.define(f"{name}({arguments}{returns}", tags=(torch.Tag.pt2_compliant_tag,))
+        returns = ", bool return_lse=False) -> (Tensor, Tensor)" if functional else ") -> ()"
+        _library.define(f"{name}({arguments}, *, str? cache_dtypes=None{returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         _library.impl(name, self._run_under_autograd, "Autograd", with_keyset=True)
@@ -57,16 +67,18 @@ class _Op:
 
     def __call__(self, call: Call, **options: bool) -> Any:
         arguments = [call.get(field, DEFAULTS[field]) for field in self.fields]
-        for index in self.written:
-            if arguments[index] is not None:
-                arguments[index] = writable(arguments[index])
-        return self.overload(*arguments, **options)
+        written = [index for index in self.written if arguments[index] is not None]
+        if written and torch.compiler.is_compiling():
+            torch.ops.xqa._require_plain_views([arguments[index] for index in written])
+            for index in written:
+                arguments[index] = torch.ops.xqa._keep_offset(arguments[index])
+        return self.overload(*arguments, cache_dtypes=call.get("cache_dtypes"), **options)
 
     def _parse(self, arguments: tuple[Any, ...]) -> Call:
         return dict(zip(self.fields, arguments, strict=False))  # the dispatcher drops trailing defaults
 
-    def _fake(self, *arguments: Any, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
-        call = self._parse(arguments)
+    def _fake(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Results:
+        call = _typed(self._parse(arguments), cache_dtypes)
         # One meta tensor among real ones also leads here, and would pass for a call that ran.
         for name, value in call.items():
             if isinstance(value, Tensor) and value.device != call["k_cache"].device:
@@ -75,17 +87,18 @@ class _Op:
             return None
         return empty_out(call["q"], call["v_cache"]), empty_lse(call["q"]) if return_lse else _no_lse(call)
 
-    def _run(self, *arguments: Any, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
-        return self._execute(self._parse(arguments), return_lse)
+    def _run(self, *arguments: Any, **options: Any) -> Results:
+        return self._execute(self._parse(arguments), **options)
 
-    def _execute(self, call: Call, return_lse: bool = False) -> tuple[Tensor, Tensor] | None:
+    def _execute(self, call: Call, cache_dtypes: str | None = None, return_lse: bool = False) -> Results:
+        call = _typed(call, cache_dtypes)
         if not self.functional:
             execute(call)
             return None
         out, lse = execute_into_new(call, return_lse)
         return out, _no_lse(call) if lse is None else lse
 
-    def _run_under_autograd(self, keys: Any, *arguments: Any, **options: bool) -> Any:
+    def _run_under_autograd(self, keys: Any, *arguments: Any, **options: Any) -> Any:
         call = self._parse(arguments)
         if can_skip_dispatcher(call):
             results = self._execute(call, **options)
@@ -117,7 +130,7 @@ torch.library.register_fake(
 
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Any, options: dict[str, bool], *arguments: Any) -> Any:
+    def forward(ctx: Any, op: Any, options: dict[str, Any], *arguments: Any) -> Any:
         ctx.inputs = [(x.shape, x.dtype) if _requires_grad(x) else None for x in arguments]
         return op(*arguments, **options)
 

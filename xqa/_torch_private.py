@@ -54,8 +54,10 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None or getattr(tensor, "_inference_mode_base", None) is not None
+def base_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or itself."""
+    base = getattr(tensor, "_inference_mode_base", None) if tensor._base is None else tensor._base
+    return tensor if base is None else base
 
 
 def has_other_views(tensor: Tensor) -> bool:
