@@ -13,6 +13,7 @@ from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, is
 from xqa._call import Call, require_known_impl
 from xqa._execute import (
     can_skip_dispatcher,
+    check_if_large,
     execute,
     execute_into_new,
     is_slowed_by_default_device,
@@ -181,7 +182,10 @@ def _attend(call: Call, return_lse: bool) -> tuple[Array, Array | None]:
         with without_torch_function():
             return _attend(call, return_lse)
     with _dlpack.on_stream_of(q):
-        result, lse = _ops.attend(_for_dispatcher(call), return_lse)
+        call = _for_dispatcher(call)
+        if out is not None and return_lse and reader.is_plain(call, False):
+            check_if_large(call)  # this lse is allocated before the op runs
+        result, lse = _ops.attend(call, return_lse)
         return _dlpack.like(q, result) if out is None else out, _dlpack.like(q, lse) if return_lse else None
 
 

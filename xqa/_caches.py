@@ -87,7 +87,7 @@ class KVCache:
 
     def _fields(self) -> Call:
         if torch.compiler.is_compiling():
-            fields = {"layout": self.layout, "cache_dtypes": self._pooled.dtypes}
+            fields: Call = {"layout": self.layout, "cache_dtypes": self._pooled.dtypes}
             for index, view in enumerate(self._pooled.views):
                 fields[CACHE_FIELDS[index]] = self._arrays[index] if view is None else view.view()
         else:

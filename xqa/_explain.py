@@ -7,7 +7,15 @@ from xqa import _C, _dlpack
 from xqa._api import call_of
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
 from xqa._call import IMPLS, Call, empty_out, require_known_impl
-from xqa._execute import has_kernels, implementation, no_kernels_reason, obstacle_to_torch, reader, runner_of
+from xqa._execute import (
+    check_if_large,
+    has_kernels,
+    implementation,
+    no_kernels_reason,
+    obstacle_to_torch,
+    reader,
+    runner_of,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, optio
     options.pop("return_lse", None)  # no kernel depends on it
     call = _dlpack.call_to_torch({"impl": "auto"} | call_of(require_array("q", q), kv, seq_lens, options))
     require_known_impl(call["impl"])
+    check_if_large(call)
     return call if call.get("out") is not None else call | {"out": empty_out(call["q"], call["v_cache"])}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xqa._api import OPTIONS, Impl, decode_attention
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, require_array
 from xqa._call import FIELDS, require_known_impl
 from xqa._dlpack import to_torch
 from xqa._execute import reader
@@ -67,7 +67,9 @@ class DecodeAttention(torch.nn.Module):
         if isinstance(array, torch.nn.Parameter):
             self.register_parameter(name, array)
         else:
-            self.register_buffer(name, to_torch(name, array), persistent=persistent)
+            self.register_buffer(
+                name, array if array is None else to_torch(name, require_array(name, array)), persistent=persistent
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DecodeAttention":
         """`model.bfloat16()` would round the tables and slopes, and a long context magnifies that."""

@@ -5,9 +5,10 @@ import math
 import os
 import warnings
 
+import numpy
 import pytest
 import torch
-from support import Problem, Spec, assert_means, draw_spec, ramp_cache, run_examples, zero_queries
+from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache, run_examples, zero_queries
 
 import xqa
 from xqa import _C, _execute
@@ -20,7 +21,9 @@ def arguments():
     return zero_queries(1), ramp_cache([5]), torch.tensor([5])
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/options.md", "docs/limits.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "options", "tokens", "formats", "limits"))]
+)
 def test_manual(page):
     run_examples(page)
 
@@ -82,14 +85,14 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
 def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
     monkeypatch.setattr(_execute, "reader", _C.CallReader((torch.Tensor,), None, _execute.inspect_tensor))
     for seed in range(20):
-        Problem(draw_spec(seed)).check("cpu")
+        Problem(draw_spec(seed, **ANYTHING)).check("cpu")
 
 
 def test_torch_implementation_needs_no_lengths_on_the_host(monkeypatch):
     """As inside a CUDA graph capture."""
     monkeypatch.setattr(attention, "_is_capturing", lambda _: True)
     for seed in range(40):
-        Problem(draw_spec(seed)).check("torch")
+        Problem(draw_spec(seed, **ANYTHING)).check("torch")
 
 
 def test_module_applies_its_options(host):
@@ -115,6 +118,54 @@ def test_casting_a_module_keeps_its_tables_exact():
     layer = xqa.DecodeAttention(sinks=third, alibi_slopes=third, rope=xqa.Rope(third[None], third[None])).bfloat16()
     assert layer.sinks.dtype == torch.bfloat16
     assert torch.equal(layer.alibi_slopes, third) and torch.equal(layer.rope_sin[0], third)
+
+
+def test_module_fixes_any_option_that_is_not_a_tensor():
+    layer = xqa.DecodeAttention(chunk=4)
+    assert_means(layer(*arguments()), [4])
+    assert repr(layer) == "DecodeAttention(chunk=4)"
+    with pytest.raises(TypeError, match="chunk is fixed"):
+        layer(*arguments(), chunk=2)
+
+
+@pytest.mark.parametrize(
+    "name, value, error",
+    [
+        *[("window", 0, ValueError), ("softcap", -1.0, ValueError), ("chunk", 0, ValueError)],
+        *[("kernel_type", "volta", ValueError), ("scale", "1", TypeError), ("windows", 3, TypeError)],
+        *[("qv", torch.zeros(1), TypeError), ("sinks", [0.0], TypeError), ("alibi_slopes", 1.0, TypeError)],
+    ],
+)
+def test_module_refuses_a_wrong_option_when_it_is_made(name, value, error):
+    with pytest.raises(error, match=name):
+        xqa.DecodeAttention(**{name: value})
+
+
+@pytest.mark.parametrize("grad", [False, True], ids=["direct", "through_op"])
+@pytest.mark.parametrize("wrap", [torch.tensor, lambda x: torch.tensor([x]), numpy.array, lambda x: numpy.array(x)[()]])
+def test_a_number_may_be_a_tensor(host, wrap, grad):
+    numbers = {"window": 2, "sink_tokens": 1, "chunk": 8, "shared_prefix": 1, "max_q_len": 1}
+    numbers |= {"scale": 0.5, "softcap": 9.0}
+    q, kv = zero_queries(1).requires_grad_(grad), ramp_cache([5], "linear", cyclic_from=wrap(1))
+    out = host.decode(q, kv, [5], cu_seqlens_q=[0, 1], **{name: wrap(x) for name, x in numbers.items()})
+    assert_means(out.detach(), [7 / 3])
+
+
+@pytest.mark.parametrize("option", ["window", "chunk"])
+def test_torch_implementation_reads_in_proportion_to_a_windowed_prompt(option, monkeypatch):
+    read, pairs = attention.TokenSet.at, []
+
+    def counted(tokens, first, last):
+        pairs[-1] += len(tokens.queries) * (last - first)
+        return read(tokens, first, last)
+
+    monkeypatch.setattr(attention.TokenSet, "at", counted)
+    for length in 1024, 10240:
+        pairs.append(0)
+        x = torch.zeros(1, length, 1, 8)
+        kv = xqa.KVLinearBuffer(x, x, layout="NHD")
+        xqa.decode_attention(x, kv, torch.tensor([length]), impl="torch", **{option: 64})
+    assert pairs[1] == 10 * pairs[0]
 
 
 def test_module_refuses_an_option_that_it_fixes():

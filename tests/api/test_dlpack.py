@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 from support import Problem, Spec, assert_means, ramp_cache, zero_queries
+from support.formats import INT8_PER_TOKEN
 
 import xqa
 
@@ -41,12 +42,20 @@ def test_writes_land_in_the_callers_arrays(xp):
     assert_means(torch.from_dlpack(out), [10 / 5, 17 / 7])
 
 
-def test_every_array_argument(xp):
+SPARSE = {"k_format": INT8_PER_TOKEN, "listed": 9, "qv": True, "rope_positions": True, "out_scale": "tensor"}
+
+
+@pytest.mark.parametrize("more", [{}, SPARSE], ids=["dense", "sparse"])
+def test_every_array_argument(xp, more):
     spec = Spec(
         q_lens=(2, 3), dtype=torch.float16, kv_dtype=torch.int8, kv_scales="per_head", cache="beams", fused=True
     )
     problem = Problem(
-        Spec(**vars(spec) | {"seq_starts": (1, 4), "draft_mask": "tree", "sinks": True, "alibi": True, "rope": "half"}),
+        Spec(
+            **vars(spec)
+            | more
+            | {"seq_starts": (1, 4), "draft_mask": "tree", "sinks": True, "alibi": True, "rope": "half"}
+        ),
         "cpu" if xp is numpy else "cuda",
     )
 
@@ -57,7 +66,7 @@ def test_every_array_argument(xp):
             return value
         return value.numpy() if xp is numpy else xp.from_dlpack(value)
 
-    names = ("k", "v", "layout", "k_scale", "v_scale", "cache_indirection")
+    names = ("k", "v", "layout", "k_scale", "v_scale", "cache_indirection", "k_token_scales", "v_token_scales")
     kv = xqa.KVLinearBuffer(**{name: view(getattr(problem.kv, name)) for name in names})
     options = {name: view(value) for name, value in problem.options.items()}
     results = xqa.decode_attention(view(problem.q), kv, view(problem.seq_lens), return_lse=True, **options)
@@ -70,6 +79,14 @@ def test_merge_states_and_explain(xp):
     assert type(out) is type(lse) is xp.ndarray
     assert out.tolist() == [3]
     assert xqa.explain(*ramp(xp)).impl in (["cpu"] if xp is numpy else ["precompiled", "jit"])
+
+
+def test_read_only_token_scales_are_not_written():
+    cache, scales = numpy.zeros((2, 1, 4, 1, 8), numpy.int8), numpy.ones((1, 4, 1, 1), numpy.float32)
+    scales.flags.writeable = False
+    kv, new = xqa.KVLinearBuffer(*cache, layout="NHD", v_token_scales=scales), numpy.ones((1, 1, 8), numpy.float32)
+    with pytest.raises(ValueError, match="v_token_scales is written, but is read-only"):
+        xqa.append_kv(kv, new, new, numpy.array([1]))
 
 
 def test_negative_stride_is_refused(xp):

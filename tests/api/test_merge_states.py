@@ -23,10 +23,16 @@ def test_weights_follow_the_lses(offset):
     assert lse.item() == pytest.approx(offset + math.log(2))
 
 
-def test_empty_parts_are_left_out_whatever_they_hold():
+@pytest.mark.parametrize("mark", [-math.inf, math.inf], ids=["ours", "flash_attention"])
+def test_empty_parts_are_left_out_whatever_they_hold(mark):
     outs = torch.tensor([[math.nan, math.inf], [2, math.nan]]).half()[..., None]
-    out, lse = xqa.merge_states(outs, torch.tensor([[-math.inf, -math.inf], [1.5, -math.inf]]))
+    out, lse = xqa.merge_states(outs, torch.tensor([[mark, mark], [1.5, -math.inf]]))
     assert (out.dtype, out.tolist(), lse.tolist()) == (torch.float16, [[2], [0]], [1.5, -math.inf])
+
+
+def test_fp8_results_merge():
+    out, _ = xqa.merge_states(torch.tensor([[448.0], [64]]).to(torch.float8_e4m3fn), torch.zeros(2))
+    assert (out.dtype, out.item()) == (torch.float8_e4m3fn, 256)
 
 
 def test_a_faulty_part_is_not_hidden():

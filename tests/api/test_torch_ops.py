@@ -6,13 +6,16 @@ import pickle
 
 import pytest
 import torch
-from support import assert_means, ramp_cache, zero_queries
+from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache, zero_queries
+from support.formats import FP8, INT8_PER_TOKEN, MXFP4, NVFP4, WIDE, Format
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xqa
 from xqa import _execute, _ops
+from xqa._api import call_of
+from xqa._call import CACHE_FIELDS
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +45,31 @@ def test_opcheck(name, device):
     if "append" in name:
         arguments |= {"k": new, "v": new + 1}
     torch.library.opcheck(getattr(torch.ops.xqa, name).default, (), arguments)
+
+
+@pytest.mark.parametrize("append", [False, True])
+@pytest.mark.parametrize("out", [False, True])
+def test_opcheck_with_scales_and_lists(append, out, device):
+    options = {"listed": 7, "chunk": 50, "shared_prefix": 3, "causal": False, "qv": True, "out_scale": "tensor"}
+    spec = Spec(k_format=INT8_PER_TOKEN, rope="half" if append else None, rope_positions=True, **options)
+    problem = Problem(spec, device)
+    call = call_of(problem.q, problem.kv, problem.seq_lens, problem.options)
+    for name in ("k_token_scales", "v_token_scales"):
+        call[name] = call[name].nan_to_num()
+    for name in ("k_cache", "v_cache"):
+        call[name] = call[name].clone()
+    call |= {"out": problem.q.clone(), "lse": None} if out else {}
+    op = getattr(torch.ops.xqa, ("append_and_decode" if append else "decode_attention") + "_out" * out)
+    torch.library.opcheck(op.default, (), call)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_call_can_be_traced(seed, device):
+    problem = Problem(draw_spec(seed, **ANYTHING, dtype=torch.float16), device)
+    attend = torch.compile(xqa.decode_attention, backend="aot_eager", fullgraph=True)
+    results = attend(problem.q, problem.kv, problem.seq_lens, return_lse=True, **problem.options)
+    problem.check_cache()
+    problem.check_result(*results)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
@@ -156,7 +184,7 @@ def addresses(monkeypatch):
     seen, execute = set(), _execute.execute
 
     def spy(call):
-        seen.add((call["k_cache"].data_ptr(), call["v_cache"].data_ptr()))
+        seen.add(tuple(call[name].data_ptr() for name in CACHE_FIELDS if call.get(name) is not None))
         execute(call)
 
     for module in _ops, _execute:
@@ -191,6 +219,42 @@ def test_compiled_writes_land_in_place(form, views_in_graph, dynamic, device, ad
     assert_means(compiled(pool if views_in_graph else kv, q, q[:, :2] + 6, lengths, lengths + 1), [6, 4, 2])
     assert addresses == {(kv.k.data_ptr(), kv.v.data_ptr())}
     assert kv.v[2, :, 0, 0].nonzero().flatten().tolist() == [4, 5]
+
+
+SCALED = {
+    "apart": {"k_format": NVFP4, "fp8_out": True, "out_scale": "tensor"},
+    "e8m0": {"k_format": MXFP4, "token_scales": "strided"},
+    "one_pool": {"k_format": WIDE, "v_format": Format(FP8, torch.float32, 32), "token_scales": "inline", "qv": True},
+}
+
+
+@pytest.mark.parametrize("form, dynamic", [("apart", None), ("e8m0", None), ("one_pool", True)])
+def test_compiled_writes_of_token_scales_land_in_place(form, dynamic, device, addresses):
+    problem = Problem(Spec(append=True, **SCALED[form]), device)
+
+    def twice(q, kv, lengths, options):
+        xqa.append_kv(kv, options["k"] + 1, options["v"] + 1, lengths)
+        return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
+
+    results = torch.compile(twice, fullgraph=True, dynamic=dynamic)(
+        problem.q, problem.kv, problem.seq_lens, problem.options
+    )
+    problem.check_cache()
+    problem.check_result(*results)
+    parts = problem.kv.k, problem.kv.v, problem.kv.k_token_scales, problem.kv.v_token_scales
+    assert addresses == {tuple(part.data_ptr() for part in parts if part is not None)}
+
+
+@pytest.mark.parametrize("key_dtype", [FP8, torch.int8])
+def test_a_graph_may_not_write_slices_whose_dtype_it_changed(key_dtype):
+    def append(pool, new, lengths):
+        kv = xqa.KVLinearBuffer(pool[..., :8].view(key_dtype), pool[..., 8:].view(FP8), layout="NHD")
+        xqa.append_kv(kv, new, new, lengths)
+
+    pool = torch.zeros(1, 4, 1, 16, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match=r"must be made outside torch\.compile"):
+        torch.compile(append, fullgraph=True)(pool, torch.ones(1, 1, 8), torch.tensor([3]))
+    assert not pool.any()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

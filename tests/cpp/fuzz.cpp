@@ -23,10 +23,11 @@ using namespace xqa;
 using detail::bytesOf;
 using Shape = std::vector<int64_t>;
 
-// The bits of 1.0, or of `true`.
+// The bits of 1.0 in each of an element's channels, or of `true`.
 int64_t oneOf(DataType dtype) {
-  constexpr std::array<int64_t, 5> kOnes{0x3f800000, 0x3c00, 0x3f80, 0x38, 1};
-  return kOnes.at(std::min<size_t>(static_cast<size_t>(dtype), kOnes.size() - 1));
+  const auto format = detail::traitsOf(dtype).format;
+  if (!format) return 1;
+  return detail::narrow(*format, 1) * int64_t{dtype == DataType::kFloat4E2M1x2 ? 0x11 : 1};
 }
 
 template <typename Visit>
@@ -57,12 +58,14 @@ class Case {
     drawOptions(blocks * slots * (cyclic ? 2 : 1), rows * slots);
 
     if (paged) {
-      KVBlockArray kv(cache.k, cache.v, indices({batch_, blocks}, rows - 1), cache.layout);
+      KVBlockArray kv({}, {}, indices({batch_ + pick({0, 0, 2}), blocks}, rows - 1), cache.layout);
+      static_cast<KVCache&>(kv) = cache;
       return check(kv);
     }
-    KVLinearBuffer kv(cache.k, cache.v, cache.layout);
+    KVLinearBuffer kv({}, {}, cache.layout);
+    static_cast<KVCache&>(kv) = cache;
     if (cyclic) kv.cyclicFrom = corrupt(between(0, slots - 1));
-    if (chance(0.3)) kv.cacheIndirection = indices({batch_, slots}, rows - 1);
+    if (chance(0.3)) kv.cacheIndirection = indices({batch_ + pick({0, 0, 2}), slots}, rows - 1);
     return check(kv);
   }
 
@@ -118,9 +121,9 @@ class Case {
 
   TensorView indexTensor(const Shape& shape) { return tensor(pick({DataType::kInt32, DataType::kInt64}), shape); }
 
-  TensorView indices(const Shape& shape, int64_t highest) {
+  TensorView indices(const Shape& shape, int64_t highest, int64_t lowest = 0) {
     const double probability = 0.2 / std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<>());
-    return filled(indexTensor(shape), [&](int64_t) { return corrupt(between(0, highest), probability); });
+    return filled(indexTensor(shape), [&](int64_t) { return corrupt(between(lowest, highest), probability); });
   }
 
   Shape perToken(const Shape& inner) const {
@@ -148,14 +151,24 @@ class Case {
   }
 
   KVCache drawCache(int64_t rows, int64_t slots) {
-    const DataType type = pick({type_, type_, DataType::kFloat8E4M3, DataType::kInt8});
-    const KVLayout layout = pick({KVLayout::kHND, KVLayout::kNHD});
-    const auto draw = [&](int64_t dim) {
-      return tensor(
-          type, layout == KVLayout::kHND ? Shape{rows, kvHeads_, slots, dim} : Shape{rows, slots, kvHeads_, dim}, true);
+    KVCache cache({}, {}, pick({KVLayout::kHND, KVLayout::kNHD}));
+    const auto shapeOf = [&](int64_t last) {
+      return cache.layout == KVLayout::kHND ? Shape{rows, kvHeads_, slots, last} : Shape{rows, slots, kvHeads_, last};
     };
-    const TensorView k = draw(dim_);
-    return {k, draw(valueDim_), layout};
+    const auto draw = [&](int64_t dim, TensorView& stored, TensorView& tokenScales, KVScale& scale) {
+      const DataType type = pick({type_, type_, DataType::kFloat8E4M3, DataType::kInt8, DataType::kFloat8E5M2,
+                                  dim % 2 == 0 ? DataType::kFloat4E2M1x2 : type_});
+      stored = tensor(type, shapeOf(type == DataType::kFloat4E2M1x2 ? dim / 2 : dim), true);
+      if (chance(0.2)) scale.tensor = tensor(DataType::kFloat32, chance(0.5) ? Shape{kvHeads_} : Shape{kvHeads_, dim});
+      if (type == type_ || chance(0.4)) return;
+      const int64_t group = pick({16, 32, 1000});
+      tokenScales = tensor(pick({DataType::kFloat32, DataType::kFloat8E4M3, DataType::kFloat8E8M0}),
+                           shapeOf(dim % group == 0 ? dim / group : 1));
+    };
+    draw(dim_, cache.k, cache.kTokenScales, cache.kScale);
+    draw(valueDim_, cache.v, cache.vTokenScales, cache.vScale);
+    roundsValues_ = static_cast<bool>(cache.vTokenScales);
+    return cache;
   }
 
   void drawOptions(int64_t longest, int64_t slots) {
@@ -167,30 +180,47 @@ class Case {
     }
     if (!attends && chance(0.5)) {
       params_.slots = indices(leading_, slots - 1);
-      return;
+    } else {
+      // Mostly past the shared prefix and the new tokens, as the prefix requires.
+      if (attends && chance(0.2)) params_.sharedPrefix = corrupt(between(1, longest / 2));
+      const int64_t shortest = params_.sharedPrefix > 0 && params_.sharedPrefix < longest && !(hostile_ && chance(0.3))
+                                   ? std::min(params_.sharedPrefix + qLen_, longest)
+                                   : 0;
+      params_.seqLens = indices({batch_}, longest, shortest);
     }
-    params_.seqLens = indices({batch_}, longest);
     if (params_.k && chance(0.4)) {
       const Shape table{longest - hostile_, between(1, dim_ / 2)};
       params_.ropeCos = tensor(type_, table);
       params_.ropeSin = tensor(type_, table);
       params_.ropeInterleaved = chance(0.5);
+      if (params_.slots || chance(0.3)) params_.ropePositions = indices(leading_, longest - 1);
     }
     if (attends) drawAttention(longest);
   }
 
   void drawAttention(int64_t longest) {
     params_.q = tensor(type_, perToken({heads_, dim_}));
-    params_.out = filled(tensor(type_, perToken({heads_, valueDim_})), [](int64_t) { return -1; });  // NaN
+    const DataType outType = chance(0.15) ? DataType::kFloat8E4M3 : type_;
+    params_.out = filled(tensor(outType, perToken({heads_, valueDim_})), [](int64_t) { return -1; });  // NaN
+    if (chance(0.15)) params_.outScale.tensor = tensor(DataType::kFloat32, {1});
+    if (chance(0.15)) params_.qv = tensor(type_, perToken({heads_, valueDim_}));
+    if (chance(0.2)) params_.chunk = corrupt(between(1, 40));
+    if (chance(0.2)) {
+      const int64_t count = pick({0, 1, 9, 70});
+      params_.tokenIndices = indices(chance(0.5) ? perToken({count}) : perToken({kvHeads_, count}), longest + 2, -2);
+    }
     if (chance(0.4)) params_.lse = tensor(DataType::kFloat32, perToken({heads_}));
     if (chance(0.3)) params_.seqStarts = indices({batch_}, longest / 2);
     if (chance(0.3)) params_.window = corrupt(between(1, 40));
     if (chance(0.2)) params_.sinkTokens = corrupt(between(0, 5));
     if (chance(0.2)) params_.softcap = 20;
     if (chance(0.2)) params_.sinks = tensor(type_, {heads_});
-    if (chance(0.2)) params_.alibiSlopes = tensor(DataType::kFloat32, {heads_});
-    if (chance(0.2)) {
-      params_.draftMask = filled(tensor(DataType::kBool, {batch_, qLen_, qLen_}), [&](int64_t) { return chance(0.6); });
+    if (chance(0.2))
+      params_.alibiSlopes = tensor(DataType::kFloat32, chance(0.5) ? Shape{heads_} : Shape{batch_, heads_});
+    params_.causal = chance(0.85);
+    if (params_.causal && chance(0.2)) {
+      params_.draftMask = filled(tensor(DataType::kBool, {batch_ + pick({0, 0, 2}), qLen_, qLen_}),
+                                 [&](int64_t) { return chance(0.6); });
     }
     params_.batchInvariant = chance(0.2);
   }
@@ -212,11 +242,15 @@ class Case {
   }
 
   void expectOutputsFromZeroToOne() const {
-    const int64_t slack = type_ == DataType::kFloat32 ? 1 << 10 : 1;  // in units of the last place
+    // An appended 1 comes back as the nearest that its scale allows.
+    const float slack = type_ == DataType::kFloat32 ? 0x1p-13F : type_ == DataType::kFloat16 ? 0x1p-10F : 0x1p-7F;
+    const float limit = roundsValues_ && params_.k ? 1.25F : 1 + slack;
+    const DataType type = params_.out.dtype;
     forEachElement(params_.out, [&](const char* element, int64_t) {
-      int64_t bits = 0;
-      std::memcpy(&bits, element, bytesOf(type_));
-      expect(bits <= oneOf(type_) + slack, "outputs from 0 to 1, not bits " + std::to_string(bits));
+      unsigned bits = 0;
+      std::memcpy(&bits, element, bytesOf(type));
+      const float value = detail::widen(detail::traitsOf(type).format.value_or(detail::Element{}), bits);
+      expect(value >= 0 && value <= limit, "outputs from 0 to 1, not " + std::to_string(value));
     });
   }
 
@@ -237,6 +271,7 @@ class Case {
 
   std::mt19937 random_;
   bool hostile_;
+  bool roundsValues_ = false;
   std::list<std::vector<char>> storages_;
   XQAParams params_;
   DataType type_{};

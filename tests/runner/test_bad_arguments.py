@@ -27,9 +27,14 @@ def valid_arguments():
     }
 
 
+CACHE_OPTIONS = ("cyclic_from", "cache_indirection", "k_token_scales", "v_token_scales")
+
+
 def through_api(k_cache, v_cache, layout, block_table, rope_cos=None, rope_sin=None, **options):
-    cache = {name: options.pop(name) for name in ("cyclic_from", "cache_indirection") if name in options}
+    cache = {name: options.pop(name) for name in CACHE_OPTIONS if name in options}
     cache |= {f"{x}_scale": options.pop(f"{x}_scales", options.pop(f"{x}_scale", 1.0)) for x in "kv"}
+    if "out_scales" in options:
+        options["out_scale"] = options.pop("out_scales")
     if block_table is None:
         kv = xqa.KVLinearBuffer(k_cache, v_cache, layout=layout, **cache)
     else:
@@ -60,6 +65,8 @@ def rope(*shape, dtype=torch.float32):
 
 
 LINEAR = {"block_table": None}
+INT8 = caches(2, 16, 2, 64, dtype=torch.int8)
+SCALES = torch.ones(2, 16, 2, 1)
 ODD_ADDRESS = torch.frombuffer(bytearray(9), dtype=torch.int32, offset=1)
 
 WRONG_VALUES = [
@@ -132,6 +139,51 @@ WRONG_VALUES = [
         {"k_cache": lambda a: a["k_cache"][:, :15], "v_cache": lambda a: a["k_cache"][:, 1:]},
         "kv.k is written, so it must not overlap kv.v",
     ),
+    ({"kernel_type": "volta"}, "kernel_type must be 'ampere' or 'hopper', not 'volta'"),
+    ({"k_scales": torch.ones(2, 32)}, "k_scale must hold one value, or be [kv_heads] or [kv_heads, dim] = [2, 64]"),
+    ({"k_token_scales": SCALES}, "k_token_scales goes with a cache of 8 or 4 bits, but kv.k is float16"),
+    (INT8 | {"k_token_scales": SCALES[..., 0]}, "k_token_scales must be [rows, slots, kv_heads, groups]"),
+    (
+        INT8 | {"v_token_scales": SCALES[:, 1:]},
+        "v_token_scales must be [rows, slots, kv_heads, groups] = [2, 16, 2, 1]",
+    ),
+    (INT8 | {"k_token_scales": torch.ones(2, 16, 2, 0)}, "k_token_scales has 0 groups for 64 channels"),
+    (INT8 | {"k_token_scales": torch.ones(2, 16, 2, 3)}, "k_token_scales has 3 groups"),
+    (INT8 | {"k_token_scales": torch.ones(2, 16, 2, 8)}, "a group is the whole head or a multiple of 16 channels"),
+    (INT8 | {"k_token_scales": SCALES[:1].expand_as(SCALES)}, "k_token_scales is written, so its elements must not"),
+    (
+        INT8 | {"k_token_scales": SCALES, "v_token_scales": SCALES},
+        "k_token_scales is written, so it must not overlap v_",
+    ),
+    (
+        INT8 | {"k_token_scales": INT8["k_cache"][..., :4].view(torch.float32)},
+        "kv.k is written, so it must not overlap k_token_scales",
+    ),
+    (INT8 | {"v_cache": INT8["k_cache"], "v": None, "k_token_scales": SCALES}, "v is required"),
+    ({"qv": zero_queries(2, dim=32)}, "qv must be [..., heads, value dim] = [2, 8, 64]"),
+    ({"qv": lambda a: a["out"]}, "out is written, so it must not overlap qv"),
+    (
+        {"causal": False, "draft_mask": ints(2, 1, 1).bool()},
+        "causal=False shows each query every new token, so it does not go with draft_mask",
+    ),
+    ({"draft_mask": ints(1, 1, 1).bool()}, "draft_mask must be [batch, q_len, q_len] = [2, 1, 1]"),
+    (LINEAR | {"cache_indirection": ints(1, 16)}, "cache_indirection must be [batch, slots] with at least 2 rows"),
+    ({"chunk": 0}, "chunk must be at least 1"),
+    ({"token_indices": ints()}, "token_indices must be"),
+    ({"token_indices": ints(2)}, "token_indices must be"),
+    ({"token_indices": ints(3, 4)}, "token_indices must be [..., kv_heads, n] or [..., n] = [2, 4]"),
+    ({"token_indices": ints(2, 8, 4)}, "token_indices must be [..., n] or [..., kv_heads, n] = [2, 2, 4]"),
+    ({"token_indices": ints(1).expand(2, 2**30)}, "token_indices has 1073741824 entries in a list"),
+    ({"shared_prefix": -1}, "shared_prefix must not be negative"),
+    ({"shared_prefix": 17}, "shared_prefix is 17, past the cache's capacity, 16"),
+    (
+        LINEAR | {"shared_prefix": 2, "cyclic_from": 1},
+        "shared_prefix is 2, but request 0 overwrites its slots from cyclic_from",
+    ),
+    ({"rope_positions": ints(2)}, "rope_positions names rows of the tables of rope, so it needs rope"),
+    (rope(16, 8) | {"rope_positions": ints(2, 1)}, "rope_positions must be one per new token = [2]"),
+    ({"out_scale": 0.0}, "out_scale must be positive"),
+    ({"out_scales": torch.ones(2)}, "out_scale must be one value"),
     ({"impl": "fast"}, "'auto', 'precompiled', 'jit', 'cpu', 'torch', not 'fast'"),
 ]
 
@@ -158,6 +210,16 @@ WRONG_DTYPES = [
     ({"v": zero_queries(2, heads=2).float()}, "v must have the dtype of k"),
     ({"out": zero_queries(2).float()}, "out must have dtype float16 or float8_e4m3fn"),
     (rope(16, 8, dtype=torch.int32), "rope.cos must have dtype"),
+    ({"v_cache": lambda a: a["v_cache"].view(torch.uint8)}, "uint8. It could hold FP8 or FP4"),
+    (
+        INT8 | {"k_token_scales": SCALES.half()},
+        "k_token_scales must have dtype float32, float8_e4m3fn or float8_e8m0fnu",
+    ),
+    ({"qv": zero_queries(2).float()}, "qv must have the dtype of q"),
+    ({"token_indices": torch.zeros(2, 4)}, "token_indices must have dtype int32 or int64"),
+    (rope(16, 8) | {"rope_positions": torch.zeros(2)}, "rope_positions must have dtype"),
+    ({"out": zero_queries(2).to(torch.float8_e5m2)}, "out must have dtype float16 or float8_e4m3fn"),
+    ({"out_scales": torch.ones(1).half()}, "out_scale must have dtype float32"),
 ]
 
 # The dispatcher refuses these itself, in its own words.
@@ -178,6 +240,13 @@ WRONG_TYPES = [
     ({"scale": torch.ones(2)}, "scale must be a float"),
     ({"k_scale": None}, "k_scale must be a float"),
     ({"check": "no"}, "check must be a bool"),
+    ({"causal": None}, "causal must be a bool"),
+    ({"chunk": 4.0}, "chunk must be an int"),
+    ({"chunk": torch.tensor(4, device="meta")}, "chunk must be an int, or a CPU tensor of one value"),
+    ({"out_scale": None}, "out_scale must be a float"),
+    ({"token_indices": [[0], [1]]}, "token_indices must be a tensor"),
+    (INT8 | {"k_token_scales": 1.0}, "k_token_scales must be a tensor"),
+    ({"slots": ints(2)}, "unexpected keyword argument 'slots'"),
 ]
 
 
@@ -230,9 +299,11 @@ def test_one_tensor_left_on_the_host(device, name):
 
 
 @pytest.mark.parametrize("grad", [False, True], ids=["direct", "through_op"])
-@pytest.mark.parametrize("options", [{"v": zero_queries(1, heads=2)}, {"rope": xqa.Rope(*torch.ones(2, 9, 8))}])
+@pytest.mark.parametrize(
+    "options", [{"v": zero_queries(1, heads=2)}, {"rope_positions": ints(1)}, {"rope": xqa.Rope(*torch.ones(2, 9, 8))}]
+)
 def test_options_of_an_append_need_k(options, grad):
-    with pytest.raises(ValueError, match=r"k is required|needs k"):
+    with pytest.raises(ValueError, match=r"k is required|needs k|needs rope"):
         xqa.decode_attention(zero_queries(1).requires_grad_(grad), ramp_cache([5]), torch.tensor([5]), **options)
 
 
@@ -248,6 +319,32 @@ def test_options_of_an_append_need_k(options, grad):
 def test_wrong_append(host, seq_lens, options, text):
     with pytest.raises(ValueError, match=text):
         host.append(ramp_cache([3, 5]), zero_queries(2, heads=2), zero_queries(2, heads=2), seq_lens, **options)
+
+
+@pytest.mark.parametrize("call", [xqa.decode_attention, xqa.explain])
+@pytest.mark.parametrize("grad", [False, True], ids=["direct", "through_op"])
+@pytest.mark.parametrize(
+    "q_shape, value_dim, options, text",
+    [
+        ((1, 2**30, 1, 128), 128, {"return_lse": True}, "q has 1073741824 tokens"),
+        ((1, 2**20, 2**15, 128), 128, {}, "tokens x heads"),
+        ((1, 1, 1, 2**40), 128, {}, "the cache's dim"),
+        ((1, 2**29, 1, 0), 512, {}, "the cache's dim"),
+        ((1, 1, 1, 128), 2**40, {}, "kv.v"),
+        ((1, 2**29, 3, 128), 128, {"window": 0}, "window"),
+    ],
+)
+def test_limits_come_before_the_results_are_allocated(call, grad, q_shape, value_dim, options, text):
+    q = torch.zeros((), requires_grad=grad).expand(q_shape)
+    v = torch.zeros(()).expand(1, 1, 4, value_dim) if value_dim > 512 else torch.zeros(1, 1, 4, value_dim)
+    with pytest.raises(ValueError, match=text):
+        call(q, xqa.KVLinearBuffer(torch.zeros(1, 1, 4, 128), v, layout="HND"), torch.tensor([4]), **options)
+
+
+def test_limits_come_before_an_lse_is_allocated_beside_out():
+    q, kv = zero_queries(1, 1).expand(1, 2**40, 8, 64), ramp_cache([5])
+    with torch.profiler.profile(), pytest.raises(ValueError, match="q has 1099511627776 tokens"):
+        xqa.decode_attention(q, kv, torch.tensor([5]), out=zero_queries(1), return_lse=True)
 
 
 def test_wrong_objects():

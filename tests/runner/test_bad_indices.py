@@ -55,6 +55,18 @@ FAULTS = [
     (CYCLIC | {"window": 29}, "overwritten"),
     (CYCLIC | {"window": 8, "sink_tokens": 5}, "overwritten"),
     (CYCLIC | {"window": 8, "length": 2**30}, "seq_lens[1] is 1073741824"),
+    (CYCLIC | {"chunk": 64}, "overwritten"),
+    (CYCLIC | {"token_indices": [[0, 1, 2], [39, 38, 37], [0, 2, 4]]}, "overwritten"),
+    ({"entry": 6, "token_indices": [[0, 2], [0, 16], [1, 3]]}, "block_table[1, 1] is 6"),
+    ({"entry": -1, "token_indices": [[[1], [1]], [[16], [17]], [[2], [2]]]}, "block_table[1, 1] is -1"),
+    ({"entry": 3, "cache": "beams", "token_indices": [[1], [1], [2]]}, "cache_indirection[1, 1] is 3"),
+    ({"entry": 6, "shared_prefix": 2}, "block_table[1, 1] is 6"),
+    ({"length": 2, "shared_prefix": 2}, "seq_lens[1] is 2, but shared_prefix is 2"),
+    ({"length": 1, "shared_prefix": 2, "causal": False}, "seq_lens[1] is 1, but shared_prefix is 2"),
+    ({"length": 2, "shared_prefix": 2, "causal": False, "append": True}, "shared_prefix is 2"),
+    ({"append": True, "positions": 4, "rope_positions": [0, 4, 3]}, "rope_positions holds 4"),
+    ({"append": True, "positions": 4, "rope_positions": [0, -1, 3]}, "rope_positions holds -1"),
+    ({"append": True, "positions": 4, "rope_positions": torch.tensor([0, 2**32, 3])}, "holds 4294967296"),
 ]
 faults = pytest.mark.parametrize("fault, text", FAULTS, ids=[str(fault) for fault, _ in FAULTS])
 
@@ -90,6 +102,20 @@ def test_fault_gives_that_request_nan(lenient, fault, text):
     assert_means(out, [1, math.nan, 2])
     assert lse[1].isnan().all() and lse[::2].isfinite().all()
     assert not (arguments["kv"].v == 777).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"token_indices": [[-1], [0], [4]]}], ids=["range", "list"])
+def test_a_wrong_entry_in_the_shared_prefix_is_request_0s(target, options):
+    arguments = call(target, shared_prefix=2, seq_starts=[3, 0, 2], **options)
+    arguments["kv"].block_table[0, 0] = 9
+    assert_raises_untouched(target, arguments, "block_table[0, 0] is 9")
+
+
+def test_a_wrong_entry_in_the_shared_prefix_spoils_the_requests_that_read_it(lenient):
+    kv = ramp_cache([20, 20, 20], device=lenient.device)
+    kv.block_table[0, 0] = 9
+    out = lenient.decode(zero_queries(3), kv, [20] * 3, shared_prefix=16, seq_starts=[16, 0, 17])
+    assert_means(out, [17.5, math.nan, 18])
 
 
 def test_check_reads_only_the_indices_of_another_device():
