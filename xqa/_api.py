@@ -108,7 +108,7 @@ def decode_attention(
         softcap: Logits become `softcap * tanh(logit / softcap)`.
         sinks: `[heads]`, a learned logit that joins the softmax denominator.
         alibi_slopes: `[heads]` or `[batch, heads]`, taken from the logits per position of distance.
-        out: Where to write the result. It may be float8_e4m3fn.
+        out: Where to write the result. It may be float32 or float8_e4m3fn.
         out_scale: `out` holds the result over this: a float, or a float32 tensor of one value.
         return_lse: Also return the float32 natural log of the softmax denominator.
         batch_invariant: Make a request's bits independent of the rest of the batch.

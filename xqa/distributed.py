@@ -60,8 +60,10 @@ def decode_attention(
     shape = (*q.shape[:-1], channels_of(kv.v))
     if out is not None and not isinstance(out, torch.Tensor):
         raise TypeError(f"out must be a torch.Tensor, got {type(out).__name__}")
-    if out is not None and ((out.shape, out.device) != (shape, q.device) or out.dtype not in (q.dtype, _FP8)):
-        raise ValueError(f"out must have shape {shape}, the device of q, and its dtype or float8_e4m3fn")
+    if out is not None and (
+        (out.shape, out.device) != (shape, q.device) or out.dtype not in (q.dtype, torch.float32, _FP8)
+    ):
+        raise ValueError(f"out must have shape {shape}, the device of q, and its dtype, float32 or float8_e4m3fn")
     is_scaled = isinstance(out_scale, torch.Tensor) or out_scale != 1 or (out is not None and out.dtype == _FP8)
     rank = dist.get_rank(group)
     if rank < 0:

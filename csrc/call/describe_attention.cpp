@@ -36,7 +36,10 @@ void Describer::describeOutputs(Out need) {
   const Argument out{"out", params_.out}, lse{"lse", params_.lse};
   if (out.tensor || need == Out::kRequired) {
     problem_.out = tokenTensor(out, {problem_.heads, problem_.valueDim}, "[..., heads, value dim]");
-    problem_.outType = formatOf(out, {params_.q.dtype, DataType::kFloat8E4M3});
+    if (out.tensor.dtype != DataType::kFloat32 && out.tensor.dtype != DataType::kFloat8E4M3) {
+      requireSameType({"out, unless it is float32 or float8_e4m3fn,", out.tensor}, {"q", params_.q});
+    }
+    problem_.outType = traitsOf(out.tensor.dtype).format.value_or(problem_.type);
   }
   const TensorView& scale = params_.outScale.tensor;
   problem_.outScale = scaleOf("out_scale", params_.outScale);

@@ -141,6 +141,14 @@ def test_out_holds_the_result_over_out_scale(target, length, dtype, over, stored
         assert_means(out.half(), [stored, 0])
 
 
+def test_a_float32_out_is_not_rounded_to_the_queries_dtype(target):
+    lengths = [6, 0, 1002]
+    kv, out = ramp_cache(lengths, device=target.device), target.put(zero_queries(3).float() + math.nan)
+    kv.v.add_(1024)  # float16 has no halves from here on
+    target.decode(zero_queries(3), kv, lengths, out=out)
+    assert_means(out, [1026.5, 0, 1524.5])
+
+
 def test_rope_at_given_positions(target):
     """Only at row 1 do these tables turn channel 0, into channel 32. They are shorter than the requests."""
     cos, sin = torch.ones(2, 32), torch.zeros(2, 32)

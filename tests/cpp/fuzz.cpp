@@ -200,7 +200,7 @@ class Case {
 
   void drawAttention(int64_t longest) {
     params_.q = tensor(type_, perToken({heads_, dim_}));
-    const DataType outType = chance(0.15) ? DataType::kFloat8E4M3 : type_;
+    const DataType outType = chance(0.2) ? pick({DataType::kFloat8E4M3, DataType::kFloat32}) : type_;
     params_.out = filled(tensor(outType, perToken({heads_, valueDim_})), [](int64_t) { return -1; });  // NaN
     if (chance(0.15)) params_.outScale.tensor = tensor(DataType::kFloat32, {1});
     if (chance(0.15)) params_.qv = tensor(type_, perToken({heads_, valueDim_}));

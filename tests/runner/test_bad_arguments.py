@@ -208,7 +208,7 @@ WRONG_DTYPES = [
     ({"sinks": torch.ones(8).to_sparse()}, "sinks has a dtype or layout"),
     ({"k": zero_queries(2, heads=2).float()}, "k must have the dtype of q"),
     ({"v": zero_queries(2, heads=2).float()}, "v must have the dtype of k"),
-    ({"out": zero_queries(2).float()}, "out must have dtype float16 or float8_e4m3fn"),
+    ({"out": zero_queries(2).bfloat16()}, "out, unless it is float32 or float8_e4m3fn, must have the dtype of q"),
     (rope(16, 8, dtype=torch.int32), "rope.cos must have dtype"),
     ({"v_cache": lambda a: a["v_cache"].view(torch.uint8)}, "uint8. It could hold FP8 or FP4"),
     (
@@ -218,7 +218,10 @@ WRONG_DTYPES = [
     ({"qv": zero_queries(2).float()}, "qv must have the dtype of q"),
     ({"token_indices": torch.zeros(2, 4)}, "token_indices must have dtype int32 or int64"),
     (rope(16, 8) | {"rope_positions": torch.zeros(2)}, "rope_positions must have dtype"),
-    ({"out": zero_queries(2).to(torch.float8_e5m2)}, "out must have dtype float16 or float8_e4m3fn"),
+    (
+        {"out": zero_queries(2).to(torch.float8_e5m2)},
+        "out, unless it is float32 or float8_e4m3fn, must have the dtype of q",
+    ),
     ({"out_scales": torch.ones(1).half()}, "out_scale must have dtype float32"),
 ]
 

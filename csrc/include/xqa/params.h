@@ -15,7 +15,7 @@ enum class XQAKernelType { kAMPERE_WARP_SPECIALIZED, kHOPPER_WARP_SPECIALIZED };
 // With `k` the new tokens are appended first; without `q` the call only appends.
 struct XQAParams {
   TensorView q;    // [batch, heads, dim], [batch, q_len, heads, dim], or [tokens, heads, dim] with cuSeqlensQ
-  TensorView out;  // like q, with the values' dim; may be kFloat8E4M3
+  TensorView out;  // like q, with the values' dim; may be kFloat32 or kFloat8E4M3
   TensorView lse;  // optional: float32, like q without its last dimension
 
   TensorView seqLens;  // tokens per request, including this call's
