@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from xqa._call import E8M0
+from xqa._call import CACHE_FIELDS, E8M0
 from xqa._torch_private import base_of, has_storage, storage_id
 
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
@@ -39,25 +39,34 @@ class Pooled(NamedTuple):
     dtypes: str | None = None
 
 
+_UNPOOLED = Pooled((None,) * len(CACHE_FIELDS))
+
+
 def find_pools(arrays: tuple[Any, ...]) -> Pooled:
-    if torch.compiler.is_compiling() or not all(x is None or _is_ordinary(x) for x in arrays):
-        return Pooled((None,) * len(arrays))
-    tensors = [x for x in arrays if x is not None]
-    is_mixed = len({(_buffer_of(x), x.dtype) for x in tensors}) > len({_buffer_of(x) for x in tensors})
-    if is_mixed or any(x.dtype == E8M0 for x in tensors):
+    if torch.compiler.is_compiling():
+        return _UNPOOLED
+    dtypes: dict[int, torch.dtype] = {}
+    sliced, needs_bytes = set(), False
+    for array in arrays:
+        if array is None:
+            continue
+        if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
+            return _UNPOOLED
+        storage, dtype = array.untyped_storage(), array.dtype
+        needs_bytes |= dtypes.setdefault(storage_id(storage), dtype) != dtype or dtype == E8M0
+        if array.nbytes != storage.nbytes():
+            sliced.add(storage_id(storage))
+    if needs_bytes:
         views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
         return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
+    if not sliced:
+        return _UNPOOLED
     # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
-    sliced = {_buffer_of(x) for x in tensors if x.nbytes != x.untyped_storage().nbytes()}
-    return Pooled(tuple(_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays))
+    return Pooled(tuple([_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays]))
 
 
 def from_bytes(view: Tensor, dtype: str) -> Tensor:
     return view.view(getattr(torch, dtype)).squeeze(-1)
-
-
-def _is_ordinary(array: Any) -> bool:
-    return type(array) is Tensor and has_storage(array) and not array.requires_grad
 
 
 def _buffer_of(tensor: Tensor) -> int:
@@ -65,8 +74,9 @@ def _buffer_of(tensor: Tensor) -> int:
 
 
 def _pool_view(tensor: Tensor) -> PoolView:
-    size = tensor.untyped_storage().nbytes()
-    key = _buffer_of(tensor), size, tensor.dtype
+    storage = tensor.untyped_storage()
+    size = storage.nbytes()
+    key = storage_id(storage), size, tensor.dtype
     pool = _pools.get(key)
     if pool is None:
         pool = _pools[key] = tensor.as_strided((size // tensor.itemsize,), (1,), 0)
