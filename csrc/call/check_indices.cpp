@@ -44,7 +44,7 @@ void checkLengths(const Problem& problem, const Request& request) {
 [[noreturn]] void refuseEntry(const Cache& cache, int request, int token) {
   if (token < cache.sharedPrefix) request = 0;
   const bool paged = cache.addressing == Addressing::kPaged;
-  const int column = paged ? token / cache.slotsPerRow : wrapAround(cache, token);
+  const int column = columnOf(cache, wrapped(cache, token));
   refuse(paged ? "block_table[" : "cache_indirection[", request, ", ", column, "] is ", cache.table.at(request, column),
          ", but the cache has ", cache.rows, paged ? " blocks" : " rows");
 }
@@ -57,7 +57,7 @@ void checkRange(const Problem& problem, const Request& request, const TokenSet& 
   const int tokensPerEntry = paged ? cache.slotsPerRow : 1;
   for (int entry = begin / tokensPerEntry, first = entry * tokensPerEntry; first < end;
        ++entry, first += tokensPerEntry) {
-    const Location location{cache.table.at(owner, paged ? entry : wrapAround(cache, entry)), 0};
+    const Location location{cache.table.at(owner, paged ? entry : wrapped(cache, entry).slot), 0};
     if (location.isInside(cache)) continue;
     for (int token = greater(first, begin); token < lesser(first + tokensPerEntry, end); ++token) {
       if (set.tokenAt(problem, request, 0, token) != kNoToken) refuseEntry(cache, request.index, token);

@@ -43,13 +43,6 @@ void Describer::describeCache() {
   cache.k.tokenScales = tokenScales({"k_token_scales", kv.kTokenScales}, k, problem_.dim);
   cache.v.tokenScales = tokenScales({"v_token_scales", kv.vTokenScales}, v, problem_.valueDim);
   cache.valuesInKeys = areValuesInKeys();
-
-  cache.type = cache.k.type;
-  for (CacheTensor* side : {&cache.k, &cache.v}) {
-    side->scales = side->factor.data;
-    side->scaleStride = side->factor.headStride;
-    side->scale = side->factor.value;
-  }
 }
 
 CacheTensor Describer::cacheTensor(const Argument& argument) const {

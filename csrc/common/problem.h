@@ -11,19 +11,35 @@ constexpr int kMaxTokens = (1 << 30) - 1;
 constexpr int kMaxHeadDim = 576;
 constexpr int kMaxValueDim = 512;
 
-XQA_INLINE constexpr int bytesOf(Element type) { return traitsOf(type).bytesFor(1); }
+// An index as it is stored. A GPU waits for a load where it is first used, so loading is apart from `saturated`.
+struct StoredIndex {
+  int low, high;
+  bool isInt64;
+
+  XQA_INLINE int saturated() const { return !isInt64 || high == low >> 31 ? low : high >> 31 ^ 0x7fffffff; }
+};
 
 // int32 or int64 values in one or two dimensions.
 struct IndexArray {
   const char* data;
   Int64 rowStride, stride;
   bool isInt64;
+  int absent = 0;  // what `loadIfAny` gives without data
 
   XQA_INLINE Int64 at(Int64 row, Int64 index) const {
     const char* address = data + row * rowStride + index * stride;
     return isInt64 ? *reinterpret_cast<const Int64*>(address) : *reinterpret_cast<const int*>(address);
   }
   XQA_INLINE Int64 at(Int64 index) const { return at(0, index); }
+
+  XQA_INLINE StoredIndex load(unsigned row, unsigned index) const {
+    const int* words = reinterpret_cast<const int*>(data + row * rowStride + index * stride);
+    return {words[0], isInt64 ? words[1] : 0, isInt64};
+  }
+  XQA_INLINE StoredIndex load(unsigned index) const { return load(0, index); }
+  XQA_INLINE StoredIndex loadIfAny(unsigned index) const {
+    return data != nullptr ? load(index) : StoredIndex{absent, 0, false};
+  }
 };
 
 // float32, float16 or bfloat16 values in one or two dimensions.
@@ -93,15 +109,8 @@ struct CacheTensor {
   Scale factor;
   TokenScales tokenScales;
 
-  const char* scales;
-  Int64 scaleStride;
-  float scale;
-
   XQA_INLINE char* address(Int64 row, Int64 head, Int64 slot) const {
     return data + row * rowStride + head * headStride + slot * slotStride;
-  }
-  XQA_INLINE float scaleOf(int head) const {
-    return scales != nullptr ? *reinterpret_cast<const float*>(scales + head * scaleStride) : scale;
   }
 };
 
@@ -116,7 +125,6 @@ struct Cache {
   CacheTensor k, v;
   IndexArray table;
   Addressing addressing;
-  Element type;
   int rows, slotsPerRow;
   int capacity;       // slots that one request can address, capped at kMaxTokens
   int cyclicFrom;     // -1 unless the buffer is cyclic
@@ -143,7 +151,7 @@ struct Rope {
 struct Problem {
   bool attends, appends;
   Element type;     // of q, qv, newK and newV
-  Element outType;  // `type`, or E4M3
+  Element outType;  // `type`, float32 or E4M3
   int batch;
   int tokens;   // new tokens in the whole batch
   int maxQLen;  // every request's count, unless cuSeqlensQ is given

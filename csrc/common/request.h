@@ -18,7 +18,24 @@ enum class Fault : int {
 };
 
 // Options that a kernel may be compiled without. Code that takes `kMay` trusts that the call has no others.
-enum Option : unsigned { kDraftMask = 1, kChunks = 2, kLists = 4, kSharedPrefix = 8, kAnyOption = ~0U };
+enum Option : unsigned {
+  kDraftMask = 1,
+  kChunks = 2,
+  kLists = 4,
+  kSharedPrefix = 8,
+  kIrregular = 16,  // see isIrregular
+  kAnyOption = ~0U,
+};
+
+XQA_INLINE int ropeLimit(const Problem& problem) {
+  return problem.rope.pairs > 0 && problem.ropePositions.data == nullptr ? problem.rope.positions : kMaxTokens;
+}
+
+XQA_INLINE bool isIrregular(const Problem& problem) {
+  return problem.cuSeqlensQ.data != nullptr || problem.seqStarts.data != nullptr || problem.window < kMaxTokens ||
+         problem.seesLaterTokens || problem.cache.cyclicFrom >= 0 || problem.cache.sharedPrefix > 0 ||
+         ropeLimit(problem) < problem.cache.capacity;
+}
 
 struct Request {
   int index;
@@ -67,40 +84,49 @@ XQA_INLINE bool reachesIntoSharedPrefix(const Problem& problem, const Request& r
 
 // Where a packed request's tokens begin; for `batch`, where the last one's end. An entry below the one before it does
 // not take back that request's tokens, and a last such entry leaves none to pass for padding.
+XQA_INLINE int queryBoundary(const Problem& problem, int index, int entry, int previous) {
+  const int boundary = entry < previous && index == problem.batch ? problem.tokens : greater(entry, previous);
+  return index == 0 ? 0 : clamped(boundary, 0, problem.tokens);
+}
+
 XQA_INLINE int queryBoundary(const Problem& problem, int index) {
-  if (index == 0) return 0;
-  const Int64 entry = problem.cuSeqlensQ.at(index), previous = problem.cuSeqlensQ.at(index - 1);
-  if (entry < previous && index == problem.batch) return problem.tokens;
-  return static_cast<int>(clamped<Int64>(greater(entry, previous), 0, problem.tokens));
+  const StoredIndex entry = problem.cuSeqlensQ.load(index), previous = problem.cuSeqlensQ.load(greater(index - 1, 0));
+  return queryBoundary(problem, index, entry.saturated(), previous.saturated());
+}
+
+XQA_INLINE void loadPackedQueries(const Problem& problem, Request& request) {
+  const IndexArray& entries = problem.cuSeqlensQ;
+  const int index = request.index;
+  const StoredIndex stored[] = {entries.load(greater(index - 1, 0)), entries.load(index), entries.load(index + 1)};
+  const int begin = stored[1].saturated(), end = stored[2].saturated();
+  request.firstQuery = queryBoundary(problem, index, begin, stored[0].saturated());
+  request.qLen = greater(queryBoundary(problem, index + 1, end, begin) - request.firstQuery, 0);
+  if (request.qLen > problem.maxQLen) request.fault = Fault::kQueryTooLong;
+  if (begin != request.firstQuery || end != request.firstQuery + request.qLen) request.fault = Fault::kQueryRange;
 }
 
 // Whatever the index tensors hold, the result's queries and tokens lie inside their tensors.
 template <unsigned kMay = kAnyOption>
 XQA_INLINE Request loadRequest(const Problem& problem, int index) {
+  constexpr bool kAny = (kMay & kIrregular) != 0;
+  const Cache& cache = problem.cache;
+  const StoredIndex length = kAny ? problem.seqLens.loadIfAny(index) : problem.seqLens.load(index);
+  const StoredIndex start = kAny ? problem.seqStarts.loadIfAny(index) : StoredIndex{};
   Request request{index, 0, problem.maxQLen, 0, 0, Fault::kNone};
-  const Int64 length = problem.seqLens.data != nullptr ? problem.seqLens.at(index) : 0;
-  const Int64 start = problem.seqStarts.data != nullptr ? problem.seqStarts.at(index) : 0;
+  if (kAny && problem.cuSeqlensQ.data != nullptr) loadPackedQueries(problem, request);
+  request.length = length.saturated();
+  request.start = start.saturated();
 
-  if (problem.cuSeqlensQ.data != nullptr) {
-    const Int64 begin = problem.cuSeqlensQ.at(index), end = problem.cuSeqlensQ.at(index + 1);
-    request.firstQuery = queryBoundary(problem, index);
-    request.qLen = greater(queryBoundary(problem, index + 1) - request.firstQuery, 0);
-    if (request.qLen > problem.maxQLen) request.fault = Fault::kQueryTooLong;
-    if (begin != request.firstQuery || end != request.firstQuery + request.qLen) request.fault = Fault::kQueryRange;
+  if (request.start < 0) request.fault = Fault::kStart;
+  if (kAny && request.qLen > 0 && request.length > ropeLimit(problem)) request.fault = Fault::kPastRopeTable;
+  const unsigned longest = kAny && cache.cyclicFrom >= 0 ? kMaxTokens : cache.capacity;
+  if (static_cast<unsigned>(request.length) > longest) request.fault = Fault::kLength;
+  if (kAny && request.fault == Fault::kNone) {
+    if (needsOverwrittenToken<kMay>(problem, request)) request.fault = Fault::kOverwritten;
+    if (reachesIntoSharedPrefix(problem, request)) request.fault = Fault::kInsidePrefix;
   }
-  if (start < 0) request.fault = Fault::kStart;
-  const bool turnsByPosition = problem.rope.pairs > 0 && problem.ropePositions.data == nullptr;
-  if (turnsByPosition && request.qLen > 0 && length > problem.rope.positions) request.fault = Fault::kPastRopeTable;
-  if (length < 0 || length > (problem.cache.cyclicFrom < 0 ? problem.cache.capacity : kMaxTokens)) {
-    request.fault = Fault::kLength;
-  }
-  if (request.fault != Fault::kNone) return request;
-
-  request.length = static_cast<int>(length);
-  request.start = static_cast<int>(lesser(start, length));
-  if (needsOverwrittenToken<kMay>(problem, request)) request.fault = Fault::kOverwritten;
-  if ((kMay & kSharedPrefix) != 0 && reachesIntoSharedPrefix(problem, request)) request.fault = Fault::kInsidePrefix;
   if (request.fault != Fault::kNone) request.start = request.length = 0;
+  if (kAny) request.start = lesser(request.start, request.length);
   return request;
 }
 
@@ -116,9 +142,21 @@ struct Location {
   XQA_INLINE bool isInside(const Cache& cache) const { return row >= 0 && row < cache.rows; }
 };
 
-XQA_INLINE int wrapAround(const Cache& cache, int token) {
-  if (token < cache.capacity) return token;
-  return cache.cyclicFrom + (token - cache.cyclicFrom) % (cache.capacity - cache.cyclicFrom);
+// A block array's tokens fill one row after another, and a cyclic buffer's one ring after another.
+struct Wrapped {
+  unsigned laps;
+  int slot;
+};
+
+XQA_INLINE Wrapped wrapped(const Cache& cache, int token) {
+  const int origin = greater(cache.cyclicFrom, 0);
+  const unsigned period = cache.slotsPerRow - origin, laps = greater(token - origin, 0) / period;
+  return {laps, static_cast<int>(token - laps * period)};
+}
+
+// The entry of the request's table that holds a token's row.
+XQA_INLINE int columnOf(const Cache& cache, Wrapped place) {
+  return cache.addressing == Addressing::kPaged ? static_cast<int>(place.laps) : place.slot;
 }
 
 // Where to read a token that is below its request's length. The next token lies in the next slot, unless this one
@@ -126,11 +164,9 @@ XQA_INLINE int wrapAround(const Cache& cache, int token) {
 template <unsigned kMay = kAnyOption>
 XQA_INLINE Location locate(const Cache& cache, int request, int token) {
   if ((kMay & kSharedPrefix) != 0 && token < cache.sharedPrefix) request = 0;
-  if (cache.addressing == Addressing::kPaged) {
-    return {cache.table.at(request, token / cache.slotsPerRow), token % cache.slotsPerRow};
-  }
-  const int slot = wrapAround(cache, token);
-  return {cache.addressing == Addressing::kIndirect ? cache.table.at(request, slot) : request, slot};
+  const Wrapped place = wrapped(cache, token);
+  if (cache.addressing == Addressing::kLinear) return {request, place.slot};
+  return {cache.table.load(request, columnOf(cache, place)).saturated(), place.slot};
 }
 
 // Where to append a request's new token. A beam writes to its own row. The row is -1 for a token to skip.
@@ -143,8 +179,9 @@ XQA_INLINE Location locateNew(const Problem& problem, const Request& request, in
   }
   const int token = request.prefix() + query;
   if (token < 0) return {-1, 0};
-  if (cache.addressing == Addressing::kPaged) return locate(cache, request.index, token);
-  return {request.index, wrapAround(cache, token)};
+  const Wrapped place = wrapped(cache, token);
+  const bool paged = cache.addressing == Addressing::kPaged;
+  return {paged ? cache.table.load(request.index, place.laps).saturated() : request.index, place.slot};
 }
 
 }  // namespace xqa::detail

@@ -2,9 +2,22 @@
 // and its sink tokens, chunks and lists. A token that is not read may hold NaN, and its table entry anything.
 #pragma once
 
-#include "common/visibility.h"
+#include "common/request.h"
 
 namespace xqa::detail {
+
+// A token's position for windows, chunks, ALiBi and RoPE: its index, or for a draft the prefix plus its depth in the
+// tree.
+template <unsigned kMay = kAnyOption>
+XQA_INLINE int positionOf(const Problem& problem, const Request& request, int token) {
+  const int draft = token - request.prefix();
+  if ((kMay & kDraftMask) == 0 || problem.draftMask.data == nullptr || draft <= 0 || token >= request.length)
+    return token;
+  int position = request.prefix();
+  XQA_ROLLED
+  for (int earlier = 0; earlier < draft; ++earlier) position += problem.draftMask.at(request.index, draft, earlier);
+  return position;
+}
 
 // What one query sees.
 struct Sight {
@@ -13,7 +26,7 @@ struct Sight {
 
   template <unsigned kMay = kAnyOption>
   XQA_INLINE static Sight of(const Problem& problem, const Request& request, int query) {
-    const int position = positionOf<(kMay & kDraftMask) != 0>(problem, request, request.prefix() + query);
+    const int position = positionOf<kMay>(problem, request, request.prefix() + query);
     return {query, position, chunkAround<kMay>(problem, request, position)};
   }
 
@@ -55,6 +68,9 @@ struct TokenSet {
     // In a tree any draft may be a root, and may see a later one.
     const bool tree = (kMay & kDraftMask) != 0 && problem.draftMask.data != nullptr;
     const int lowest = request.prefix() + (tree ? 0 : firstQuery), highest = request.prefix() + lastQuery;
+    if ((kMay & (kIrregular | kChunks)) == 0) {
+      return {0, 0, 0, greater(tree ? request.length : highest + 1, 0), 0, tree ? lowest : lowest + 1, 0};
+    }
     const Chunk low = chunkAround<kMay>(problem, request, lowest), high = chunkAround<kMay>(problem, request, highest);
 
     TokenSet set{};
@@ -97,11 +113,21 @@ struct TokenSet {
   // The token to read at any place, or kNoToken. With lists the query sees every token that this gives.
   template <unsigned kMay = kAnyOption>
   XQA_INLINE int tokenAt(const Problem& problem, const Request& request, int kvHead, int place) const {
-    if (!contains(place)) return kNoToken;
-    if (!listsTokens<kMay>(problem)) return anyQuerySees<kMay>(problem, request, place) ? place : kNoToken;
-    const Int64 entry = problem.tokenLists.of(request.index, request.firstQuery + query, kvHead).at(place);
-    if (entry < 0 || entry >= request.length) return kNoToken;
-    const int token = static_cast<int>(entry), at = positionOf<(kMay & kDraftMask) != 0>(problem, request, token);
+    if (listsTokens<kMay>(problem)) return tokenOf<kMay>(problem, request, entryAt(problem, request, kvHead, place));
+    return contains(place) && anyQuerySees<kMay>(problem, request, place) ? place : kNoToken;
+  }
+
+  // Its two steps with lists, for a caller that loads ahead.
+  XQA_INLINE StoredIndex entryAt(const Problem& problem, const Request& request, int kvHead, int place) const {
+    if (!contains(place)) return {kNoToken, 0, false};
+    return problem.tokenLists.of(request.index, request.firstQuery + query, kvHead).load(place);
+  }
+
+  template <unsigned kMay = kAnyOption>
+  XQA_INLINE int tokenOf(const Problem& problem, const Request& request, StoredIndex entry) const {
+    const int token = entry.saturated();
+    if (token < 0 || token >= request.length) return kNoToken;
+    const int at = positionOf<kMay>(problem, request, token);
     return Sight::of<kMay>(problem, request, query).template sees<kMay>(problem, request, token, at) ? token : kNoToken;
   }
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
+#include <cstring>
+#include <type_traits>
 
+#include "kernels/params.h"
 #include "xqa/errors.h"
 
 namespace xqa::detail {
@@ -11,141 +13,153 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-// The tuning table. `benchmarks` can sweep all three values through Tuning.
+// The tuning table. `xqa bench --sweep` tries other values through Tuning.
 struct Defaults {
   int blocksPerSM;
-  int ringBytes;   // per block; sets the number of stages
+  int ringBytes;   // per SM; sets the number of stages
   int blockBytes;  // the most shared memory that one block may have
 };
 
 Defaults defaultsFor(KernelKind kind, int arch) {
   if (kind == KernelKind::kHopper) return {1, 192 * kKiB, 227 * kKiB};
-  if (arch >= 90 && arch < 120) return {2, 96 * kKiB, 227 * kKiB};
+  if (arch >= 90 && arch < 120) return {2, 192 * kKiB, 227 * kKiB};
   // sm_80's cubins also serve sm_86 and sm_89, so they keep to those parts' limit.
-  if (arch == 80 || arch == 87) return {2, 64 * kKiB, 99 * kKiB};
-  return {2, 96 * kKiB, 99 * kKiB};
+  if (arch == 80 || arch == 87) return {2, 128 * kKiB, 99 * kKiB};
+  return {2, 192 * kKiB, 99 * kKiB};
 }
 
-// Merges shapes that one kernel serves, and rounds the rows up to a tile.
-AttentionShape canonical(AttentionShape shape) {
-  shape.rows = shape.rows <= 8 ? 8 : shape.rows <= 16 ? 16 : shape.rows <= 32 ? 32 : 64;
-  if (shape.alignment < 4) shape.alignment = 1;
-  // A cache that merely passes one tensor twice need not miss the shipped kernels.
-  shape.valuesInKeys = shape.valuesInKeys && (shape.valueDim < shape.dim || shape.dim > 256);
-  return shape;
-}
-
-void requireServable(const Geometry& geometry, int arch) {
-  const AttentionShape& shape = geometry.shape;
-  if (arch < 80) throw UnsupportedError("the CUDA kernels need sm_80 or later, not sm_" + std::to_string(arch));
-  if (bytesOf(shape.type) != 2) throw UnsupportedError("the CUDA kernels take float16 or bfloat16 queries");
-  if (shape.cacheType != shape.type && !geometry.widens()) {
-    throw UnsupportedError("the CUDA kernels take a cache of the queries' type, or an 8-bit one");
-  }
-  if (shape.dim % 8 != 0 || shape.valueDim % 8 != 0) {
-    throw UnsupportedError("the CUDA kernels take head dims that are multiples of 8");
-  }
-  if (!geometry.hopper) return;
-  if (arch != 90) throw UnsupportedError("it needs sm_90, not sm_" + std::to_string(arch));
+void requireHopperCanServe(const KernelSpec& spec) {
+  const AttentionShape& shape = spec.shape;
+  if (spec.arch != 90) throw UnsupportedError("it needs sm_90, not sm_" + std::to_string(spec.arch));
   if (shape.alignment < 16) throw UnsupportedError("TMA needs cached vectors that start and end on 16-byte boundaries");
-  if (geometry.teamWarps() == 8 && std::max(shape.dim, shape.valueDim) > 256) {
-    throw UnsupportedError("64 rows of more than 256 channels leave no registers for a producer warp");
+  if (shape.has(kLists)) throw UnsupportedError("TMA copies runs of tokens, not those of token_indices");
+  if (spec.noteBytes() > 0) throw UnsupportedError("it does not copy token scales");
+  if (spec.isSliced() && spec.teamWarps() == kMaxComputeWarps && !spec.usesWgmma()) {
+    throw UnsupportedError("so many rows and channels leave no registers for a producer warp, but on wgmma");
   }
 }
 
 int defaultTeams(Geometry geometry, const Defaults& defaults) {
-  if (geometry.usesWgmma()) return 1;
+  if (geometry.usesWgmma() || (geometry.isSliced() && geometry.isHopper())) return 1;
   // Small tiles mean more arithmetic per byte, and the Hopper type has no second block to share it with. On the Ampere
-  // type a second team speeds up 64 rows as a second block would, without that block's large partial result.
-  const int warps = (geometry.hopper ? geometry.tileBytes() <= 4 * kKiB : geometry.teamWarps() == 4) ? 8 : 4;
-  const int fewestStages = geometry.hopper ? 3 : 2;
+  // type a second team speeds up many rows as a second block would, without that block's large partial result.
+  const int warps = (geometry.isHopper() ? geometry.tileBytes() <= 4 * kKiB : geometry.teamWarps() == 4) ? 8 : 4;
+  const int ringBytes = defaults.ringBytes / defaults.blocksPerSM;
   geometry.teams = std::max(1, warps / geometry.teamWarps());
-  while (geometry.teams > 1 && fewestStages * geometry.stageBytes() > defaults.ringBytes) geometry.teams /= 2;
+  geometry.stages = geometry.isHopper() ? 3 : 2;
+  while (geometry.teams > 1 && (geometry.ringBytes() > ringBytes || geometry.sharedBytes() > defaults.blockBytes)) {
+    geometry.teams /= 2;
+  }
   return geometry.teams;
 }
 
-int defaultStages(Geometry geometry, const Defaults& defaults) {
-  geometry.stages = std::clamp(defaults.ringBytes / geometry.stageBytes(), 2, 8);
-  while (geometry.stages > 2 && geometry.sharedBytes() > defaults.blockBytes) --geometry.stages;
-  return geometry.stages;
+int defaultStages(KernelSpec spec, const Defaults& defaults) {
+  const int blocks = std::min(defaults.blocksPerSM, kMaxComputeWarps / spec.computeWarps());
+  spec.stages = std::clamp(defaults.ringBytes / blocks / spec.stageBytes(), 2, 8);
+  while (spec.stages > 2 && spec.sharedBytes() > defaults.blockBytes) --spec.stages;
+  return spec.stages;
 }
 
 int tunedTeams(Geometry geometry, int tileTokens) {
   const int teams = geometry.usesWgmma() ? 1 : tileTokens / kTileTokens;
   geometry.teams = teams;
   const bool powerOfTwo = teams > 0 && (teams & (teams - 1)) == 0;
-  if (!powerOfTwo || geometry.stageTiles() * kTileTokens != tileTokens || geometry.computeWarps() >= kMaxWarps) {
+  if (!powerOfTwo || geometry.stageTiles() * kTileTokens != tileTokens || geometry.computeWarps() > kMaxComputeWarps) {
     throw UnsupportedError("this shape has no kernel with " + std::to_string(tileTokens) + " tokens per stage");
   }
   return teams;
 }
 
+std::string describe(const VectorShape& vector, Element queryType) {
+  std::string name = std::to_string(vector.dim) + (vector.type == queryType ? "" : nameOf(vector.type));
+  if (vector.scaleGroup == 0) return name;
+  return name + "_" + nameOf(vector.scaleType) + "per" + std::to_string(vector.scaleGroup) + "a" +
+         std::to_string(vector.scaleAlignment);
+}
+
+constexpr std::array<std::pair<unsigned, const char*>, 9> kOptionNames{{{kValuesInKeys, "_latent"},
+                                                                        {kQv, "_qv"},
+                                                                        {kChannelScales, "_channels"},
+                                                                        {kDraftMask, "_tree"},
+                                                                        {kChunks, "_chunk"},
+                                                                        {kLists, "_lists"},
+                                                                        {kSharedPrefix, "_prefix"},
+                                                                        {kSoftcap, "_softcap"},
+                                                                        {kAlibi, "_alibi"}}};
+
+bool attends(KernelKind kind) { return kind == KernelKind::kAmpere || kind == KernelKind::kHopper; }
+
+// A geometry goes to the compiler, and is compared, as its words, so that no list of its fields needs keeping up.
+static_assert(std::has_unique_object_representations_v<KernelSpec>);
+using GeometryWords = std::array<unsigned, sizeof(Geometry) / sizeof(unsigned)>;
+
 }  // namespace
 
-KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int arch, const Tuning& tuning) {
-  KernelSpec spec{type == XQAKernelType::kHOPPER_WARP_SPECIALIZED ? KernelKind::kHopper : KernelKind::kAmpere, arch,
-                  canonical(shape)};
-  requireServable(spec.geometry(), arch);
+AttentionShape canonical(AttentionShape shape) {
+  shape.rows = shape.rows <= 8 ? 8 : shape.rows <= 16 ? 16 : shape.rows <= 32 ? 32 : 64;
+  if (Geometry{shape, KernelKind::kAmpere, 1, 0}.teamWarps() > kMaxComputeWarps) shape.rows /= 2;
+  if (shape.alignment < 4) shape.alignment = 1;
+  // A cache that merely passes one tensor twice need not miss the shipped kernels.
+  if (shape.values.dim == shape.keys.dim && shape.keys.dim <= 256) shape.options &= ~kValuesInKeys;
+  return shape;
+}
 
-  const Defaults defaults = defaultsFor(spec.kind, arch);
-  spec.teams =
-      tuning.tileTokens > 0 ? tunedTeams(spec.geometry(), tuning.tileTokens) : defaultTeams(spec.geometry(), defaults);
-  spec.stages = tuning.stages > 0 ? tuning.stages : defaultStages(spec.geometry(), defaults);
+KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int arch, const Tuning& tuning) {
+  const KernelKind kind = type == XQAKernelType::kHOPPER_WARP_SPECIALIZED ? KernelKind::kHopper : KernelKind::kAmpere;
+  KernelSpec spec{{canonical(shape), kind, 0, 0}, arch, 0};
+  if (spec.isHopper()) requireHopperCanServe(spec);
+
+  const Defaults defaults = defaultsFor(kind, arch);
+  spec.teams = tuning.tileTokens > 0 ? tunedTeams(spec, tuning.tileTokens) : defaultTeams(spec, defaults);
+  spec.stages = tuning.stages > 0 ? tuning.stages : defaultStages(spec, defaults);
   // More than eight warps on an SM would each get fewer registers than the widest rows need.
-  const int blocksThatFit = std::max(1, 8 / spec.geometry().computeWarps());
+  const int blocksThatFit = kMaxComputeWarps / spec.computeWarps();
   spec.blocksPerSM = tuning.blocksPerSM > 0 ? tuning.blocksPerSM : std::min(defaults.blocksPerSM, blocksThatFit);
 
-  if (spec.stages > kMaxStages || spec.geometry().sharedBytes() > defaults.blockBytes) {
+  if (spec.stages > kMaxStages || spec.sharedBytes() > defaults.blockBytes) {
     throw UnsupportedError(std::to_string(spec.stages) + " stages of this shape do not fit in shared memory");
   }
+  if (spec.tradesRegisters() && spec.blocksPerSM > 1) throw UnsupportedError("this shape needs an SM's every register");
   return spec;
 }
 
-KernelSpec mergeSpec(int arch) { return {KernelKind::kMerge, arch, {}}; }
-KernelSpec appendSpec(int arch) { return {KernelKind::kAppend, arch, {}}; }
+KernelSpec mergeSpec(int arch) { return {{{}, KernelKind::kMerge, 0, 0}, arch, 0}; }
+KernelSpec appendSpec(int arch) { return {{{}, KernelKind::kAppend, 0, 0}, arch, 0}; }
 
 std::vector<KernelSpec> precompiledSpecs(int arch) {
   std::vector<KernelSpec> specs{mergeSpec(arch), appendSpec(arch)};
-  const auto add = [&](Element type, Element cacheType, int dim, int rows) {
-    const AttentionShape shape{type, cacheType, dim, dim, rows};
+  const auto add = [&](const AttentionShape& shape) {
     specs.push_back(attentionSpec(shape, XQAKernelType::kAMPERE_WARP_SPECIALIZED, arch));
     if (arch == 90) specs.push_back(attentionSpec(shape, XQAKernelType::kHOPPER_WARP_SPECIALIZED, arch));
   };
   for (const Element type : {Element::kFloat16, Element::kBFloat16}) {
+    const auto addPlain = [&](const VectorShape& vector, int rows) { add({type, vector, vector, rows}); };
     for (const int rows : {8, 16}) {
-      for (const int dim : {64, 128, 256}) add(type, type, dim, rows);
-      for (const int dim : {64, 128}) add(type, Element::kFloat8E4M3, dim, rows);
+      for (const int dim : {64, 128, 256}) addPlain({type, dim}, rows);
+      for (const int dim : {64, 128}) addPlain({Element::kFloat8E4M3, dim}, rows);
     }
-    for (const int rows : {32, 64}) add(type, type, 128, rows);
+    for (const int rows : {32, 64}) addPlain({type, 128}, rows);
+    for (const int rows : {16, 32, 64}) add({type, {type, 576}, {type, 512}, rows, 16, kValuesInKeys});
   }
   return specs;
 }
 
 int KernelSpec::threads() const {
-  return kind == KernelKind::kMerge || kind == KernelKind::kAppend ? kHelperWarps * kWarpSize : geometry().threads();
+  return attends(kind) ? warps() * kWarpSize : kind == KernelKind::kMerge ? kMergeThreads : kAppendWarps * kWarpSize;
 }
 
 std::string KernelSpec::name() const {
-  if (kind == KernelKind::kMerge) return "xqa_merge";
-  if (kind == KernelKind::kAppend) return "xqa_append";
+  if (!attends(kind)) return kind == KernelKind::kMerge ? "xqa_merge" : "xqa_append";
 
-  std::string name = kind == KernelKind::kHopper ? "xqa_hopper_" : "xqa_ampere_";
-  name += nameOf(shape.type);
-  if (shape.cacheType != shape.type) name += std::string("_kv") + nameOf(shape.cacheType);
-  name += "_d" + std::to_string(shape.dim);
-  if (shape.valueDim != shape.dim) name += "_v" + std::to_string(shape.valueDim);
-  name += "_rows" + std::to_string(shape.rows);
+  std::string name = std::string(isHopper() ? "xqa_hopper_" : "xqa_ampere_") + nameOf(shape.type);
+  const std::string keys = describe(shape.keys, shape.type), values = describe(shape.values, shape.type);
+  name += "_d" + keys + (values == keys ? "" : "_v" + values) + "_rows" + std::to_string(shape.rows);
   if (shape.alignment != 16) name += "_align" + std::to_string(shape.alignment);
-  if (shape.valuesInKeys) name += "_latent";
-  if (shape.draftMask) name += "_tree";
-  if (shape.softcap) name += "_softcap";
-  if (shape.alibi) name += "_alibi";
+  for (const auto& [option, suffix] : kOptionNames) name += shape.has(option) ? suffix : "";
   return name + "_t" + std::to_string(teams) + "s" + std::to_string(stages) + "b" + std::to_string(blocksPerSM);
 }
 
-std::string KernelSpec::target() const {
-  return "sm_" + std::to_string(arch) + (kind == KernelKind::kHopper ? "a" : "");
-}
+std::string KernelSpec::target() const { return "sm_" + std::to_string(arch) + (isHopper() ? "a" : ""); }
 
 std::string KernelSpec::source() const {
   struct Entry {
@@ -156,34 +170,20 @@ std::string KernelSpec::source() const {
                                            {"merge", "AttentionParams"},
                                            {"append", "AppendParams"}}};
   const Entry& entry = kEntries.at(static_cast<size_t>(kind));
-  const auto element = [](Element type) { return "Element(" + std::to_string(static_cast<int>(type)) + "), "; };
-  const auto list = [](std::initializer_list<int> values) {
-    std::string text;
-    for (const int value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
-    return text;
-  };
 
   std::string source = "#include \"kernels/geometry.h\"\nusing namespace xqa::detail;\n";
-  std::string bounds = list({threads()});
-  if (kind == KernelKind::kAmpere || kind == KernelKind::kHopper) {
-    source += "constexpr Geometry kGeometry{{" + element(shape.type) + element(shape.cacheType) +
-              list({shape.dim, shape.valueDim, shape.rows, shape.alignment, shape.valuesInKeys, shape.draftMask,
-                    shape.softcap, shape.alibi}) +
-              "}, " + list({geometry().hopper, teams, stages}) + "};\n";
-    source += "#define XQA_USES_WGMMA " + list({geometry().usesWgmma()}) + "\n";
-    bounds = list({threads(), blocksPerSM});
+  std::string bounds = std::to_string(threads());
+  if (attends(kind)) {
+    source += "constexpr unsigned kWords[] = {";
+    for (const unsigned word : bitCast<GeometryWords, Geometry>(*this)) source += std::to_string(word) + ", ";
+    source += "};\nconstexpr Geometry kGeometry = __builtin_bit_cast(Geometry, kWords);\n";
+    source += std::string("#define XQA_USES_WGMMA ") + (usesWgmma() ? "1\n" : "0\n");
+    bounds += ", " + std::to_string(blocksPerSM);
   }
   return source + "#include \"kernels/" + entry.header + ".cuh\"\nextern \"C\" __global__ __launch_bounds__(" + bounds +
          ") void " + name() + "(const __grid_constant__ " + entry.params + " params) { runKernel(params); }\n";
 }
 
-bool KernelSpec::operator<(const KernelSpec& other) const {
-  const auto key = [](const KernelSpec& spec) {
-    const AttentionShape& s = spec.shape;
-    return std::tie(spec.kind, spec.arch, s.type, s.cacheType, s.dim, s.valueDim, s.rows, s.alignment, s.valuesInKeys,
-                    s.draftMask, s.softcap, s.alibi, spec.teams, spec.stages, spec.blocksPerSM);
-  };
-  return key(*this) < key(other);
-}
+bool KernelSpec::operator<(const KernelSpec& other) const { return std::memcmp(this, &other, sizeof(KernelSpec)) < 0; }
 
 }  // namespace xqa::detail

@@ -14,19 +14,14 @@ struct Tuning {
   int stages = 0;
   int tileTokens = 0;  // per block and pipeline stage
   int blocksPerSM = 0;
+  int shortestRun = 0;  // of one block, in tiles
 };
 
-enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend };
+// The merge and append kernels use only `kind` of their geometry.
+struct KernelSpec : Geometry {
+  int arch;  // 10 x major + minor
+  int blocksPerSM;
 
-struct KernelSpec {
-  KernelKind kind = KernelKind::kMerge;
-  int arch = 80;  // 10 x major + minor
-
-  // Attention kernels only. `shape.rows` is the size of the row tile.
-  AttentionShape shape;
-  int teams = 0, stages = 0, blocksPerSM = 0;
-
-  Geometry geometry() const { return {shape, kind == KernelKind::kHopper, teams, stages}; }
   int threads() const;
 
   std::string name() const;    // the entry point; with `target` it identifies the cubin
@@ -34,6 +29,9 @@ struct KernelSpec {
   std::string source() const;  // includes headers by their paths under csrc/, such as "kernels/ampere.cuh"
   bool operator<(const KernelSpec& other) const;
 };
+
+// Merges shapes that one kernel serves, and rounds the rows to a tile.
+AttentionShape canonical(AttentionShape shape);
 
 // Throws UnsupportedError, saying why, if this type of kernel cannot serve the shape.
 KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int arch, const Tuning& tuning = {});

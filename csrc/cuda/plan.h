@@ -3,24 +3,15 @@
 
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "cuda/kernel_spec.h"
+#include "cuda/kernel_choice.h"
 #include "kernels/params.h"
 
 namespace xqa::detail {
-
-struct PlanTarget {
-  int arch;  // what the cubins are built for
-  int smCount;
-  int sharedBytesPerSM;
-  std::optional<XQAKernelType> kernelType;  // the one to prefer
-  Tuning tuning;
-};
 
 struct Launch {
   KernelSpec spec;
@@ -28,22 +19,24 @@ struct Launch {
   unsigned threads;
   unsigned sharedBytes;   // dynamic; the same for every launch of one spec
   bool overlapsPrevious;  // may use programmatic stream serialisation
+  size_t pass;
 };
 
-// A four-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
-struct TensorMapShape {
-  void* data;
-  int elementBytes;  // 1 or 2; the elements are unsigned integers
-  std::array<uint64_t, 4> sizes;
-  std::array<uint64_t, 3> strides;  // in bytes
-  std::array<uint32_t, 4> box;
-  int swizzleBytes;  // 64 or 128
+// The tokens that an attention launch reads.
+enum class Span { kAll, kSharedPrefix, kAfterSharedPrefix };
+
+// An attention launch and its merge. A call has more than one for a shared prefix, and for a mixed batch.
+struct Pass {
+  Span span;
+  Schedule schedule;  // less its addresses, which lie in the workspace
+  size_t splitsOffset, partialsOffset;
 };
 
 struct Plan {
   std::vector<Launch> launches;  // in order; none for an empty call
-  Schedule schedule{};           // less its addresses, which lie in the workspace
-  size_t partialsOffset = 0, rotatedQOffset = 0, workspaceBytes = 0;
+  std::vector<Pass> passes;
+  std::optional<size_t> qOffset, qvOffset;  // where the append kernel copies them to, if it must
+  size_t prefixResultsOffset = 0, workspaceBytes = 0;
   std::vector<TensorMapShape> tensorMaps;
   std::string note;  // why the Hopper kernel was passed over
 };

@@ -3,43 +3,44 @@
 #pragma once
 
 #include "kernels/mma_attention.cuh"
-#include "kernels/output.cuh"
 #include "kernels/tile_copier.cuh"
 
 namespace xqa::detail {
 
-XQA_INLINE void attendPiece(const AttentionParams& params, const Piece& piece) {
+XQA_INLINE void attendPiece(const AttentionParams& params, Run& run, const Piece& piece) {
   constexpr int kLead = kStages * kTeams;  // how many tiles the copies run ahead
-  const int team = kept(teamIndex()), firstTile = piece.firstTile + team;
+  const int team = kept(teamIndex()), firstTile = piece.firstTile + team, endTile = piece.endTile;
+  Either<has(kLists), ListCopier, RangeCopier> copier(params.problem, piece, firstTile);
+  const auto fill = [&](int tile, int slot) {
+    if (tile < endTile) copier.copy(tile, Stage<1>::at(slot * kTeams + team));
+    commitCopies();
+  };
 
-  TileCopier copier(params.problem, piece, firstTile);
+  // The cache takes longest to arrive, so it is asked for before anything else is done.
+#pragma unroll 1
+  for (int slot = 0; slot < kStages; ++slot) fill(firstTile + slot * kTeams, slot);
+  if (keepsRecords()) run.recordSplit(params, piece);
   MmaAttention attention(params.problem, piece);
 
-  // The first kStages turns only fill the ring.
   int slot = 0;
 #pragma unroll 1
-  for (int tile = firstTile - kLead; tile < piece.endTile; tile += kTeams) {
-    const auto stage = Stage<1>::at(slot * kTeams + team);
+  for (int tile = firstTile; tile < endTile; tile += kTeams) {
+    waitForCopies<kStages - 1>();
+    syncTeam();
+    attention.attend(Stage<1>::at(slot * kTeams + team), {piece.tiles.firstPlace(tile)});
+    syncTeam();
+    copier.keepAhead(tile + kLead);
+    fill(tile + kLead, slot);
     slot = slot == kStages - 1 ? 0 : slot + 1;
-    if (tile >= firstTile) {
-      waitForCopies<kStages - 1>();
-      syncTeam();
-      attention.attend(stage, {piece.tiles.firstToken(tile)});
-      syncTeam();
-    }
-    if (tile + kLead < piece.endTile) copier.copy(tile + kLead, stage);
-    commitCopies();
   }
-
-  if constexpr (kTeams > 1) syncComputeWarps();  // scratch overlays every team's ring
-  finishPiece(params, piece, attention.softmax, copier.lostTokens());
+  finishPiece(params, piece, attention, copier.lostTokens());
 }
 
 XQA_INLINE void runKernel(const AttentionParams& params) {
   waitForPreviousKernel();
   Run run(params);
-  for (Piece piece; run.next(piece);) attendPiece(params, piece);
-  clearPaddingTokens(params.problem);
+  run.forEachPiece(params, [&](const Piece& piece) { attendPiece(params, run, stashed(piece)); });
+  finishRun(params, run);
 }
 
 }  // namespace xqa::detail

@@ -7,33 +7,39 @@
 namespace xqa::detail {
 
 constexpr Element kQueryType = kGeometry.shape.type;
-constexpr Element kCacheType = kGeometry.shape.cacheType;
-constexpr bool kWidens = kGeometry.widens();
-// 8-bit caches widen to float16 most cheaply, so bfloat16 queries join them there.
-constexpr Element kMathType = kWidens ? Element::kFloat16 : kQueryType;
+constexpr unsigned kOptions = kGeometry.shape.options | kIrregular;
+XQA_INLINE constexpr bool has(unsigned option) { return (kOptions & option) != 0; }
 
-constexpr int kDim = kGeometry.shape.dim, kValueDim = kGeometry.shape.valueDim;
-constexpr int kKeyBytes = kGeometry.keyBytes(), kValueBytes = kGeometry.valueBytes();
-constexpr bool kValuesInKeys = kGeometry.shape.valuesInKeys;
-constexpr bool kHasDraftMask = kGeometry.shape.draftMask;
-constexpr bool kHasSoftcap = kGeometry.shape.softcap;
-constexpr bool kHasAlibi = kGeometry.shape.alibi;
+template <bool kFirst, typename First, typename Second>
+struct Choice {
+  using Type = First;
+};
+template <typename First, typename Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, typename First, typename Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
 
+constexpr int kValueDim = kGeometry.shape.values.dim;
 constexpr int kRowTile = kGeometry.shape.rows;
 constexpr int kWarpRows = kGeometry.warpRows();
+constexpr int kSlices = kGeometry.slices(), kRowGroups = kRowTile / kWarpRows;
 constexpr int kTeams = kGeometry.teams, kTeamWarps = kGeometry.teamWarps();
-constexpr int kComputeThreads = kGeometry.computeWarps() * kWarpSize;
-constexpr int kBlockThreads = kGeometry.threads();
+constexpr int kComputeWarps = kGeometry.computeWarps(), kComputeThreads = kComputeWarps * kWarpSize;
 constexpr int kStages = kGeometry.stages;
+constexpr bool kUsesWgmma = kGeometry.usesWgmma();
 
-constexpr int kRoundRows = kGeometry.roundRows();
-constexpr int kScratchOffset = kGeometry.scratchOffset();
-constexpr int kControlOffset = kGeometry.controlOffset();
+constexpr int kQueryOffset = kGeometry.queryOffset();
+constexpr int kExchangeOffset = kGeometry.exchangeOffset();
 
-// Teams interleave, so that the warps with the first rows, which are never idle, land on different schedulers.
+// Teams interleave, and so do slices, so that the warps with the first rows, which are never idle, land on different
+// schedulers. A warpgroup of wgmma, though, is four warps in a row with the same slice.
 XQA_INLINE int teamIndex() { return warpIndex() % kTeams; }
 XQA_INLINE int rankInTeam() { return kTeamWarps == 1 ? 0 : warpIndex() / kTeams; }
-XQA_INLINE int firstRowOfWarp() { return rankInTeam() * kWarpRows; }
+XQA_INLINE int sliceIndex() { return (kUsesWgmma ? rankInTeam() / kRowGroups : rankInTeam()) % kSlices; }
+XQA_INLINE int rowGroupIndex() { return (kUsesWgmma ? rankInTeam() : rankInTeam() / kSlices) % kRowGroups; }
+XQA_INLINE int firstRowOfWarp() { return rowGroupIndex() * kWarpRows; }
 
 XQA_INLINE void syncComputeWarps() { syncBarrier(1, kComputeThreads); }
 
@@ -44,5 +50,9 @@ XQA_INLINE void syncTeam() {
     syncBarrier(2 + teamIndex(), kTeamWarps * kWarpSize);
   }
 }
+
+// The warps that have the same tokens and rows.
+XQA_INLINE int sliceGroupIndex() { return teamIndex() * kRowGroups + rowGroupIndex(); }
+XQA_INLINE void syncSlices() { syncBarrier(6 + sliceGroupIndex(), kSlices * kWarpSize); }
 
 }  // namespace xqa::detail

@@ -1,80 +1,138 @@
 // How an attention kernel divides its warps and its shared memory. The host sizes launches from the same arithmetic.
 #pragma once
 
-#include "common/problem.h"
+#include "common/request.h"
 
 namespace xqa::detail {
 
 constexpr int kWarpSize = 32;
 constexpr int kTileTokens = 16;  // the grain of the schedule, of a copy and of one tensor-core step
-constexpr int kStepBytes = 32;   // one ldmatrix reads this much of each of a tile's tokens
-constexpr int kMaxWarps = 9;     // eight that compute and one that loads
+constexpr int kLoadBytes = 32;   // one ldmatrix reads this much of each of a tile's tokens
+constexpr int kMaxComputeWarps = 8;
 constexpr int kMaxStages = 16;
-constexpr int kControlBytes = 512;  // the schedule's sums and the pipeline's barriers
-constexpr int kHelperWarps = 4;     // per block of the merge and append kernels
+constexpr int kLineBytes = 256, kPipelineBytes = 320, kStashBytes = 128;
+
+enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend };
+
+// They continue Option, for what only the CUDA kernels are specialised on.
+enum KernelOption : unsigned { kSoftcap = 32, kAlibi = 64, kQv = 128, kValuesInKeys = 256, kChannelScales = 512 };
+
+// A cached key, or value.
+struct VectorShape {
+  Element type = Element::kBFloat16;
+  int dim = 128;
+  Element scaleType{};
+  int scaleGroup = 0;      // 0 without token scales
+  int scaleAlignment = 0;  // so many bytes of a token's scales can be copied at once
+
+  XQA_INLINE constexpr bool isNarrow() const { return traitsOf(type).isNarrow(); }
+  XQA_INLINE constexpr int bytes() const { return traitsOf(type).bytesFor(dim); }
+  XQA_INLINE constexpr int loadChannels() const { return 8 * kLoadBytes / traitsOf(type).bits; }
+  XQA_INLINE constexpr int scaleCount() const { return scaleGroup == 0 ? 0 : dim / scaleGroup; }
+  XQA_INLINE constexpr int scaleBytes() const { return traitsOf(scaleType).bytesFor(scaleCount()); }
+};
 
 // The part of a call that chooses its attention kernel. Lengths, block size and window are run-time values.
 struct AttentionShape {
-  Element type = Element::kBFloat16, cacheType = Element::kBFloat16;
-  int dim = 128, valueDim = 128;
-  int rows = 8;        // query heads per KV head x new tokens
-  int alignment = 16;  // of every cached vector's first byte and size, up to 16
-  bool valuesInKeys = false;
-  bool draftMask = false, softcap = false, alibi = false;
+  Element type = Element::kBFloat16;
+  VectorShape keys, values;
+  int rows = 8;          // query heads per KV head x new tokens
+  int alignment = 16;    // of every cached vector's first byte and size, up to 16
+  unsigned options = 0;  // of Option and KernelOption
+
+  XQA_INLINE constexpr bool has(unsigned option) const { return (options & option) != 0; }
+  XQA_INLINE constexpr int widest() const { return greater(keys.dim + (has(kQv) ? values.dim : 0), values.dim); }
 };
 
-// Shared memory holds cached vectors in swizzled panels of this width, the two that TMA and wgmma also know.
-XQA_INLINE constexpr int panelBytesFor(int vectorBytes) { return roundUp(vectorBytes, 64) % 128 == 0 ? 128 : 64; }
-XQA_INLINE constexpr int storedBytesFor(int vectorBytes) { return roundUp(vectorBytes, 64); }
+// Shared memory holds cached vectors in swizzled panels of this width, one of the two that TMA and wgmma also know.
+XQA_INLINE constexpr int panelBytesFor(int storedBytes) { return storedBytes % 128 == 0 ? 128 : 64; }
 
-// A block's computing warps form `teams` teams. Teams take different tokens; a team's warps take different rows.
+// A block's computing warps form `teams` teams, which take different tokens. A team's warps take different rows, and
+// where vectors are too wide for one warp's registers, different slices of the channels.
 struct Geometry {
   AttentionShape shape;  // `rows` is the size of the row tile
-  bool hopper;
+  KernelKind kind;
   int teams, stages;
 
-  XQA_INLINE constexpr int keyBytes() const { return shape.dim * bytesOf(shape.cacheType); }
-  XQA_INLINE constexpr int valueBytes() const { return shape.valueDim * bytesOf(shape.cacheType); }
-  XQA_INLINE constexpr bool widens() const { return bytesOf(shape.cacheType) == 1; }
+  XQA_INLINE constexpr bool isHopper() const { return kind == KernelKind::kHopper; }
+  XQA_INLINE constexpr bool isSliced() const { return shape.widest() > 256; }
 
-  // wgmma needs 64 rows and 16-bit operands; past 128 channels its accumulators crowd out the queries.
+  // wgmma needs 64 rows, and operands that it can take from shared memory as they are, in whole panels.
   XQA_INLINE constexpr bool usesWgmma() const {
-    return hopper && shape.rows == 64 && !widens() && shape.dim % 64 == 0 && shape.valueDim % 64 == 0 &&
-           greater(shape.dim, shape.valueDim) <= 128;
+    if (!isHopper() || shape.rows != 64 || shape.has(kQv | kChannelScales)) return false;
+    if (shape.keys.isNarrow() || shape.values.isNarrow() || shape.keys.dim % 64 != 0) return false;
+    return isSliced() ? shape.has(kValuesInKeys) && shape.values.dim % 128 == 0
+                      : shape.widest() <= 128 && shape.values.dim % 64 == 0;
   }
+  XQA_INLINE constexpr int slices() const { return !isSliced() ? 1 : usesWgmma() ? 2 : 4; }
 
-  // A warp keeps its rows' queries and outputs in registers.
+  // On mma.sync a warp keeps its part of the queries and of the outputs in registers.
+  XQA_INLINE constexpr int loadsOf(const VectorShape& vector) const {
+    return ceilDiv(vector.dim, vector.loadChannels() * slices());
+  }
+  XQA_INLINE constexpr int warpChannels(const VectorShape& vector) const {
+    return loadsOf(vector) * vector.loadChannels();
+  }
+  XQA_INLINE constexpr int warpQueryChannels() const {
+    return warpChannels(shape.keys) + (shape.has(kQv) ? warpChannels(shape.values) : 0);
+  }
   XQA_INLINE constexpr int warpRows() const {
-    return shape.rows >= 16 && greater(shape.dim, shape.valueDim) <= 128 ? 16 : 8;
+    if (usesWgmma()) return 16;
+    return lesser(shape.rows, isSliced() ? (warpQueryChannels() <= 160 ? 32 : 16) : shape.widest() <= 128 ? 16 : 8);
   }
-  XQA_INLINE constexpr int teamWarps() const { return shape.rows / warpRows(); }
+  XQA_INLINE constexpr int teamWarps() const { return shape.rows / warpRows() * slices(); }
   XQA_INLINE constexpr int computeWarps() const { return teams * teamWarps(); }
-  XQA_INLINE constexpr int threads() const { return (computeWarps() + (hopper ? 1 : 0)) * kWarpSize; }
+  // Registers change hands by the warpgroup, so a producer that gives its own away comes with three idle warps.
+  XQA_INLINE constexpr bool tradesRegisters() const { return usesWgmma() && isSliced(); }
+  XQA_INLINE constexpr int warps() const { return computeWarps() + (tradesRegisters() ? 4 : isHopper() ? 1 : 0); }
 
-  XQA_INLINE constexpr int tileBytes() const {
-    return kTileTokens * (storedBytesFor(keyBytes()) + (shape.valuesInKeys ? 0 : storedBytesFor(valueBytes())));
+  XQA_INLINE constexpr int storedBytes(const VectorShape& vector) const {
+    return roundUp(vector.bytes(), isSliced() ? 128 : 64);
   }
-  XQA_INLINE constexpr int stageTiles() const { return usesWgmma() ? 4 : teams; }
+  XQA_INLINE constexpr int tileBytes() const {
+    return kTileTokens * (storedBytes(shape.keys) + (shape.has(kValuesInKeys) ? 0 : storedBytes(shape.values)));
+  }
+  XQA_INLINE constexpr int stageTiles() const { return usesWgmma() ? 4 / slices() : teams; }
   XQA_INLINE constexpr int stageBytes() const { return stageTiles() * tileBytes(); }
 
-  // Queries enter and outputs leave through scratch, `roundRows` at a time. The pitches avoid bank conflicts.
-  XQA_INLINE constexpr int paddedDim() const { return roundUp(shape.dim, widens() ? 32 : 16); }
-  XQA_INLINE constexpr int queryPitch() const { return 2 * paddedDim() + (widens() ? 32 : 16); }
-  XQA_INLINE constexpr int outputPitch() const { return 4 * shape.valueDim + (usesWgmma() ? 32 : 16); }
-  XQA_INLINE constexpr int scratchPerRow() const { return greater(queryPitch(), teams * outputPitch()); }
+  // A tile's notes: its keys' scales, its values', and with lists its tokens.
+  XQA_INLINE constexpr int noteBytes() const {
+    const int scales = shape.keys.scaleBytes() + (shape.has(kValuesInKeys) ? 0 : shape.values.scaleBytes());
+    return kTileTokens * (scales + (shape.has(kLists) ? 4 : 0));
+  }
+
+  // wgmma reads the queries from shared memory, and on mma.sync one team hands them to the others there.
+  XQA_INLINE constexpr int queryBytes() const {
+    return usesWgmma() || teams > 1 ? 2 * shape.rows * slices() * warpQueryChannels() : 0;
+  }
+  // Where the slices add up their products, and on mma.sync hand back the weights.
+  XQA_INLINE constexpr int exchangeBytes() const {
+    if (!isSliced()) return 0;
+    return 4 * shape.rows * stageTiles() * kTileTokens * (usesWgmma() ? 2 * slices() : slices() + 1);
+  }
+
+  // Outputs leave through scratch, `roundRows` at a time. The pitch avoids bank conflicts.
+  XQA_INLINE constexpr int outputPitch() const { return 4 * shape.values.dim + (usesWgmma() ? 32 : 16); }
   XQA_INLINE constexpr int roundRows() const {
     int rows = shape.rows;
-    while (rows > warpRows() && rows * scratchPerRow() > 36 * 1024) rows /= 2;
+    while (rows > 8 && rows * teams * outputPitch() > greater(36 * 1024, queryBytes())) rows /= 2;
     return rows;
   }
-  XQA_INLINE constexpr int scratchBytes() const { return roundRows() * scratchPerRow(); }
+  XQA_INLINE constexpr int scratchBytes() const { return roundRows() * teams * outputPitch(); }
 
-  // The Ampere type's ring is idle while scratch is in use. The Hopper type's producer runs ahead and keeps it full.
-  XQA_INLINE constexpr int scratchOffset() const { return hopper ? stages * stageBytes() : 0; }
-  XQA_INLINE constexpr int controlOffset() const {
-    return greater(stages * stageBytes(), scratchOffset() + scratchBytes());
+  // Scratch overlays what is idle at the end of a piece: on the Ampere type the ring, and on the Hopper type, whose
+  // producer runs ahead and keeps the ring full, the queries.
+  XQA_INLINE constexpr int ringBytes() const { return stages * stageBytes(); }
+  XQA_INLINE constexpr int scratchOffset() const { return isHopper() ? ringBytes() : 0; }
+  XQA_INLINE constexpr int queryOffset() const { return ringBytes(); }
+  XQA_INLINE constexpr int exchangeOffset() const {
+    return greater(queryOffset() + queryBytes(), scratchOffset() + scratchBytes());
   }
-  XQA_INLINE constexpr int sharedBytes() const { return controlOffset() + kControlBytes; }
+  XQA_INLINE constexpr int noteOffset() const { return exchangeOffset() + exchangeBytes(); }
+  XQA_INLINE constexpr int lineOffset() const { return noteOffset() + stages * stageTiles() * noteBytes(); }
+  XQA_INLINE constexpr int pipelineOffset() const { return lineOffset() + kLineBytes; }
+  XQA_INLINE constexpr int stashOffset() const { return pipelineOffset() + kPipelineBytes; }
+  XQA_INLINE constexpr int sharedBytes() const { return stashOffset() + (isSliced() ? warps() * kStashBytes : 0); }
 };
 
 }  // namespace xqa::detail

@@ -2,11 +2,11 @@
 // the consumer warps compute; so the memory bus stays busy as they load queries and write results.
 #pragma once
 
-#include "kernels/mma_attention.cuh"
-#include "kernels/output.cuh"
 #include "kernels/pipeline.cuh"
 #if XQA_USES_WGMMA
 #include "kernels/wgmma_attention.cuh"
+#else
+#include "kernels/mma_attention.cuh"
 #endif
 
 namespace xqa::detail {
@@ -17,14 +17,17 @@ using Attention = WgmmaAttention;
 using Attention = MmaAttention;
 #endif
 
+// Three warpgroups start with 168 registers a thread, too few for 256 channels of output.
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+
 constexpr int kNoRow = -1;  // outside the tensor map, so that the tile arrives as zeros
 
 template <typename Panels>
 XQA_INLINE void copyTile(const Panels& panels, const TensorMap& map, int row, int head, int slot, Mbarrier& arrival) {
 #pragma unroll
   for (int panel = 0; panel < Panels::kCount; ++panel) {
-    copyBox(sharedAddress(panels.panelOffset(panel)), map, panel * Panels::kWidth / bytesOf(kCacheType), slot, head,
-            row, arrival, evictFirstPolicy());
+    copyBox(sharedAddress(panels.panelOffset(panel)), map, panel * Panels::kWidth / kMapElementBytes, slot, head, row,
+            arrival, evictFirstPolicy());
   }
 }
 
@@ -35,9 +38,9 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pip
   for (int first = piece.firstTile; first < piece.endTile; first += kWarpSize) {
     const bool exists = first + laneIndex() < piece.endTile;
     Location location{kNoRow, 0};
-    if (exists) location = locate(cache, piece.unit.request.index, piece.tiles.firstToken(first + laneIndex()));
+    if (exists) location = locate<kOptions>(cache, piece.request.index, piece.tiles.firstPlace(first + laneIndex()));
     const int ownRow = location.isInside(cache) ? location.row : kNoRow;
-    const unsigned lostTiles = __ballot_sync(kAllLanes, exists && ownRow == kNoRow);
+    const unsigned lostTiles = lanesWhere(exists && ownRow == kNoRow);
 
 #pragma unroll 1
     for (int lane = 0; lane < lesser(kWarpSize, piece.endTile - first); lane += kStageTiles) {
@@ -53,8 +56,9 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pip
 #pragma unroll
         for (int tile = 0; tile < kStageTiles; ++tile) {
           const HopperStage to = pipeline.stage().fromTile(tile);
-          copyTile(to.keys, params.keys, rows[tile], piece.unit.kvHead, slots[tile], arrival);
-          if (!kValuesInKeys) copyTile(to.values, params.values, rows[tile], piece.unit.kvHead, slots[tile], arrival);
+          copyTile(to.panels<Keys>(), params.keys, rows[tile], piece.unit.kvHead, slots[tile], arrival);
+          if (!has(kValuesInKeys))
+            copyTile(to.panels<Values>(), params.values, rows[tile], piece.unit.kvHead, slots[tile], arrival);
         }
       }
       pipeline.advance();
@@ -64,20 +68,20 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pip
 
 // TMA brings whole tiles, and a token that nobody sees may hold NaN, which a weight of zero would not cancel.
 // Returns whether the tile has a token that is needed.
-XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece, const HopperStage::Values& values,
-                                    int firstToken) {
-  if (piece.reach.allSee(firstToken, kTileTokens)) return true;
-  const unsigned needed = __ballot_sync(
-      kAllLanes, isNeeded<kHasDraftMask>(problem, piece.unit.request, piece.reach, firstToken + laneIndex() % 16));
+XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece,
+                                    const HopperStage::PanelsOf<Values>& values, int firstToken) {
+  if (piece.tokens.allSee(firstToken, kTileTokens)) return true;
+  const int token = firstToken + laneIndex() % kTileTokens;
+  const unsigned needed = lanesWhere(piece.tokens.tokenAt<kOptions>(problem, piece.request, 0, token) != kNoToken);
   if (needed == kAllLanes) return true;
 
-  constexpr int kWidth = HopperStage::Values::kWidth;
+  constexpr int kWidth = HopperStage::PanelsOf<Values>::kWidth;
 #pragma unroll 1
   for (int byte = (rankInTeam() * kWarpSize + laneIndex()) * 16; byte < kTileTokens * kWidth;
        byte += kTeamWarps * kWarpSize * 16) {
     if ((needed >> (byte / kWidth) & 1) != 0) continue;
 #pragma unroll
-    for (int panel = 0; panel < HopperStage::Values::kCount; ++panel) {
+    for (int panel = 0; panel < HopperStage::PanelsOf<Values>::kCount; ++panel) {
       sharedAt<uint4>(values.panelOffset(panel) + byte) = {};
     }
   }
@@ -101,8 +105,9 @@ XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, 
       for (int tile = 0; tile < Attention::kTiles; ++tile) {
         firstTokens[tile] = kMaxTokens;  // past every request's end
         if (first + tile >= piece.endTile) continue;
-        firstTokens[tile] = piece.tiles.firstToken(first + tile);
-        const bool needed = clearUnneededValues(params.problem, piece, stage.values.fromTile(tile), firstTokens[tile]);
+        firstTokens[tile] = piece.tiles.firstPlace(first + tile);
+        const bool needed =
+            clearUnneededValues(params.problem, piece, stage.fromTile(tile).panels<Values>(), firstTokens[tile]);
         lostTokens |= needed && (lostTiles >> tile & 1) != 0;
       }
       attention.attend(stage, firstTokens);
@@ -110,27 +115,35 @@ XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, 
     pipeline.release();
     pipeline.advance();
   }
-  finishPiece(params, piece, attention.softmax, lostTokens);
+  finishPiece(params, piece, attention, lostTokens);
 }
 
-XQA_INLINE void runKernel(const HopperParams& params) {
-  // The shuffle shows the compiler that the role is the same throughout a warp.
-  const bool produces = shuffle(threadIdx.x, 0) >= kComputeThreads;
-  if (produces && electOne()) {
-    prefetchTensorMap(params.keys);
-    if (!kValuesInKeys) prefetchTensorMap(params.values);
+XQA_INLINE void runKernel(const HopperParams& hopper) {
+  constexpr bool kTradesRegisters = kGeometry.tradesRegisters();
+  const AttentionParams& params = hopper.attention;
+  const int warp = shuffle(warpIndex(), 0);  // which shows the compiler that the role is the same throughout a warp
+  if (warp == kComputeWarps && electOne()) {
+    prefetchTensorMap(hopper.keys);
+    if (!has(kValuesInKeys)) prefetchTensorMap(hopper.values);
     Pipeline::create();
   }
+  __syncthreads();
   waitForPreviousKernel();
 
-  Run run(params.attention);
+  Run run(params);
   Pipeline pipeline;
-  if (produces) {
-    for (Piece piece; run.next(piece);) producePiece(params, piece, pipeline);
-  } else {
-    for (Piece piece; run.next(piece);) consumePiece(params.attention, piece, pipeline);
+  if (warp >= kComputeWarps) {
+    if constexpr (kTradesRegisters) giveUpRegisters<kProducerRegisters>();
+    if (warp > kComputeWarps) return;
+    run.forEachPiece(params, [&](const Piece& piece) { producePiece(hopper, piece, pipeline); });
+    exitThread();
   }
-  clearPaddingTokens(params.attention.problem);
+  if constexpr (kTradesRegisters) takeRegisters<kConsumerRegisters>();
+  run.forEachPiece(params, [&](const Piece& piece) {
+    if (keepsRecords()) run.recordSplit(params, piece);
+    consumePiece(params, stashed(piece), pipeline);
+  });
+  finishRun(params, run);
 }
 
 }  // namespace xqa::detail

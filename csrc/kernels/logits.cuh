@@ -1,82 +1,77 @@
-// From dot products to logits in base 2: scale, softcap, ALiBi, mask.
+// From scaled dot products to logits in base 2: softcap, ALiBi, mask.
 #pragma once
 
-#include "kernels/queries.cuh"
 #include "kernels/schedule.cuh"
+#include "kernels/tile.cuh"
 
 namespace xqa::detail {
 
-// `Layout` says which of a warp's rows and of a tile's tokens each lane holds.
+// What to multiply q.k by. Not in an FMA with the softmax's subtraction, though, which must cancel the largest logit
+// exactly however large it is.
+XQA_INLINE float logitScale(const Problem& problem) {
+  return has(kSoftcap) ? problem.scale / problem.softcap : problem.scale * kLog2E;
+}
+
+// `Layout` says which of the unit's rows and of a tile's tokens each lane holds.
 template <typename Layout>
 class Logits {
  public:
-  XQA_INLINE Logits(const Problem& problem, const Piece& piece, const Queries& queries)
-      : problem_(problem), piece_(piece) {
-    const Unit& unit = piece.unit;
-    const float scale = problem.scale * problem.cache.k.scaleOf(unit.kvHead) * widenedScale(kCacheType);
+  XQA_INLINE Logits(const Problem& problem, const Piece& piece) : problem_(problem), piece_(piece) {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
-      scales_[i] = kHasSoftcap ? scale / problem.softcap : scale * kLog2E;
-      if constexpr (kMathType != kQueryType) {
-        scales_[i] *= __shfl_sync(kAllLanes, queries.scales[i / 2], Layout::row(i) % 8 * 4);
-      }
-      const Row row = unit.row(problem, lesser(firstRowOfWarp() + Layout::row(i), unit.rows - 1));
-      queries_[i] = row.query;
-      // A faulty request has no tiles, and may have more queries than the draft mask has rows.
-      positions_[i] = piece.tiles.count > 0 ? position(unit.request.prefix() + row.query) : 0;
-      if constexpr (kHasAlibi) slopes_[i] = loadFloat(problem.alibiSlopes, 0, row.head) * kLog2E;
+      const Row row = rowOf(problem, piece.unit, lesser(Layout::row(i), piece.unit.rows - 1));
+      const int at = position(piece.request.prefix() + row.query);
+      sights_[i] = {row.query, at, chunkAround<kOptions>(problem, piece.request, at)};
+      if constexpr (has(kAlibi)) slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row.head) * kLog2E;
     }
   }
 
-  // Converts, in place, the products of the `tile`th tile that `products` holds.
-  template <int kTokens>
-  XQA_INLINE void convert(float (&products)[Layout::kRows][kTokens], int tile, int firstToken) const {
-    // Not fused with the softmax's subtraction, which must cancel the largest logit exactly however large it is.
+  // Converts, in place, the `tile`th of the tiles that `products` holds.
+  template <int kTiles, int kTokens>
+  XQA_INLINE void convert(float (&products)[Layout::kRows][kTokens], int tile, const Stage<kTiles>& stage,
+                          int firstPlace) const {
+    const auto forEach = [&](auto visit) {
+      const auto tokenAt = [&](int index) { return has(kLists) ? stage.listedToken(index) : firstPlace + index; };
+      // A draft's position takes a walk along its row of the mask, so each lane walks one and shares it.
+      const int lanePosition = has(kDraftMask) ? position(tokenAt(laneIndex() % kTileTokens)) : 0;
 #pragma unroll
-    for (int i = 0; i < Layout::kRows; ++i) {
+      for (int j = 0; j < Layout::kTokens; ++j) {
+        const int token = tokenAt(Layout::token(j));
+        const int at = has(kDraftMask) ? shuffle(lanePosition, Layout::token(j)) : token;
 #pragma unroll
-      for (int j = tile * Layout::kTokens; j < (tile + 1) * Layout::kTokens; ++j) {
-        products[i][j] = __fmul_rn(products[i][j], scales_[i]);
-        if constexpr (kHasSoftcap) products[i][j] = __fmul_rn(tanhf(products[i][j]), problem_.softcap * kLog2E);
+        for (int i = 0; i < Layout::kRows; ++i) visit(products[i][tile * Layout::kTokens + j], i, token, at);
+      }
+    };
+    if constexpr (has(kSoftcap)) {
+#pragma unroll
+      for (int k = 0; k < Layout::kRows * Layout::kTokens; ++k) {
+        float& x = products[k / Layout::kTokens][tile * Layout::kTokens + k % Layout::kTokens];
+        x = __fmul_rn(tanhf(x), problem_.softcap * kLog2E);
       }
     }
-    if constexpr (kHasAlibi) {
-      forEach(products, tile, firstToken,
-              [&](float& x, int i, int, int distance) { x -= slopes_[i] * static_cast<float>(abs(distance)); });
+    if constexpr (has(kAlibi)) {
+      forEach(
+          [&](float& x, int i, int, int at) { x -= slopes_[i] * static_cast<float>(abs(sights_[i].position - at)); });
     }
-    if (piece_.reach.allSee(firstToken, kTileTokens)) return;
-    forEach(products, tile, firstToken, [&](float& x, int i, int token, int distance) {
-      if (!sees<kHasDraftMask>(problem_, piece_.unit.request, queries_[i], token, distance)) x = -infinity();
+    if (!has(kLists) && piece_.tokens.allSee(firstPlace, kTileTokens)) return;
+    forEach([&](float& x, int i, int token, int at) {
+      const bool seen =
+          has(kLists) ? token != kNoToken : sights_[i].template sees<kOptions>(problem_, piece_.request, token, at);
+      if (!seen) x = -infinity();
     });
   }
 
  private:
-  // Only ALiBi and a window tell a draft's depth from its index, and finding the depth is slow.
+  // Only ALiBi, chunks and a window tell a draft's depth from its index, and finding the depth is slow.
   XQA_INLINE int position(int token) const {
-    if (!kHasAlibi && problem_.window == kMaxTokens) return token;
-    return positionOf<kHasDraftMask>(problem_, piece_.unit.request, token);
-  }
-
-  // Calls `visit(product, row, token, distance)`.
-  template <int kTokens, typename Visit>
-  XQA_INLINE void forEach(float (&products)[Layout::kRows][kTokens], int tile, int firstToken, Visit visit) const {
-    // A draft's position takes a walk along its row of the mask, so each lane walks one and shares it.
-    const int lanePosition = position(firstToken + laneIndex() % kTileTokens);
-#pragma unroll
-    for (int j = 0; j < Layout::kTokens; ++j) {
-      const int token = firstToken + Layout::token(j);
-      const int at = kHasDraftMask ? shuffle(lanePosition, Layout::token(j)) : token;
-#pragma unroll
-      for (int i = 0; i < Layout::kRows; ++i) {
-        visit(products[i][tile * Layout::kTokens + j], i, token, positions_[i] - at);
-      }
-    }
+    if (!has(kAlibi | kChunks) && problem_.window == kMaxTokens) return token;
+    return positionOf<kOptions>(problem_, piece_.request, token);
   }
 
   const Problem& problem_;
   const Piece& piece_;
-  float scales_[Layout::kRows], slopes_[Layout::kRows];
-  int queries_[Layout::kRows], positions_[Layout::kRows];
+  Sight sights_[Layout::kRows];
+  float slopes_[Layout::kRows];
 };
 
 }  // namespace xqa::detail

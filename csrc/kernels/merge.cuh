@@ -1,78 +1,96 @@
-// Combines the partial results of each unit that was split, always in the same order. Block x takes one split.
+// Combines the partial results of each unit that was split, always in the same order. With even cuts there is a column
+// of blocks for each slot, and a unit's parts bring theirs along: so the merge widens as parts multiply.
 #pragma once
 
 #include "kernels/partial.cuh"
 
 namespace xqa::detail {
 
-XQA_INLINE Split findSplit(const AttentionParams& params) {
-  const Schedule& schedule = params.schedule;
-  if (schedule.cuts == Cuts::kEven) return schedule.splits[blockIdx.x];
+constexpr int kMostSharers = 16;  // which leaves each part's channels in whole lines
 
-  const int request = blockIdx.x / schedule.unitsPerRequest, unit = blockIdx.x % schedule.unitsPerRequest;
-  const Workload workload = Workload::of<true>(params, loadRequest(params.problem, request), schedule.rowTile);
-  return {request, unit, schedule.slotRows, unit < workload.units ? workload.parts : 0};
-}
+// A block's place among those that merge one unit.
+struct Merger {
+  Split split;
+  int rank, blocks;
 
-XQA_INLINE Partial absorbParts(const AttentionParams& params, const Split& split, int firstPart, int row, int channel) {
+  XQA_INLINE static Merger find(const AttentionParams& params) {
+    const Schedule& schedule = params.schedule;
+    const int column = blockIdx.x, height = gridDim.y, level = blockIdx.y;
+    if (schedule.cuts == Cuts::kEven) {
+      const Split split = schedule.splits[column];
+      return {split, level * split.parts + column / 2 - split.first, height * split.parts};
+    }
+    const Request request = loadRequest(params.problem, column / schedule.unitsPerRequest);
+    const Workload work = Workload::of(params, request, schedule.rowTile);
+    const int unit = column % schedule.unitsPerRequest;
+    if (unit * work.parts >= work.items) return {};
+    return {{UnitTokens::at(params.problem, request, unit, schedule.rowTile).unit,
+             fixedSlot(schedule, request.index, unit, 0), work.parts},
+            level,
+            height};
+  }
+};
+
+// One thread's share of the parts: every `step`th from `first` on.
+XQA_INLINE Partial absorbParts(const AttentionParams& params, const Split& split, int first, int step, int row,
+                               int channel) {
   const Schedule& schedule = params.schedule;
   const int valueDim = params.problem.valueDim;
   Partial share;
 #pragma unroll 1
-  for (int first = firstPart; first < split.parts; first += kHelperWarps * kPartsInFlight) {
-    const int count = lesser(split.parts - first, kPartsInFlight);
+  for (; first < split.parts; first += step * kPartsInFlight) {
     Partial parts[kPartsInFlight];
 #pragma unroll
     for (int i = 0; i < kPartsInFlight; ++i) {
-      if (i >= count) break;
-      const int part = first + i;
-      const int slot = schedule.cuts == Cuts::kEven ? evenSlot(blockIdx.x + part, part == 0)
-                                                    : fixedSlot(schedule, split.request, split.unit, part);
-      parts[i] = Partial::load(partialRow(schedule, valueDim, slot, row), valueDim, channel);
+      const int part = first + i * step;
+      const int slot = schedule.cuts == Cuts::kEven ? evenSlot(split.first + part, part == 0) : split.first + part;
+      if (part < split.parts) parts[i] = Partial::load(partialRow(schedule, valueDim, slot, row), valueDim, channel);
     }
 #pragma unroll
     for (int i = 0; i < kPartsInFlight; ++i) {
-      if (i < count) share.absorb(parts[i]);
+      if (first + i * step < split.parts) share.absorb(parts[i]);
     }
   }
   return share;
 }
 
-// Returns the sum of the warps' shares, to the first warp.
-XQA_INLINE Partial gatherShares(Partial share) {
-  __shared__ float4 values[kHelperWarps][kWarpSize];
-  __shared__ float2 tails[kHelperWarps][kWarpSize];
-  values[warpIndex()][laneIndex()] = share.values;
-  tails[warpIndex()][laneIndex()] = {share.reference, share.sum};
-  __syncthreads();
+// Threads `quads` apart have shares of the same channels. The first `quads` threads get the sums.
+XQA_INLINE Partial gatherShares(Partial share, int quads) {
+  __shared__ float4 values[kMergeThreads];
+  __shared__ float2 tails[kMergeThreads];
 #pragma unroll 1
-  for (int warp = 1; warp < kHelperWarps && warpIndex() == 0; ++warp) {
-    const float2 tail = tails[warp][laneIndex()];
-    share.absorb({values[warp][laneIndex()], tail.x, tail.y});
+  for (int distance = quads; distance < kWarpSize; distance *= 2) share.absorb(shuffled(share, laneIndex() ^ distance));
+  values[threadIdx.x] = share.values;
+  tails[threadIdx.x] = {share.reference, share.sum};
+  __syncthreads();
+  const int step = greater(quads, kWarpSize);
+#pragma unroll 1
+  for (int other = threadIdx.x + step; other < kMergeThreads && threadIdx.x < quads; other += step) {
+    share.absorb({values[other], tails[other].x, tails[other].y});
   }
   __syncthreads();
   return share;
 }
 
-// With few parts, each warp takes a stretch of a row by itself. With many, the block's warps share one stretch's
-// parts, so that even a unit spread over every SM needs few trips to memory.
+// A thread takes four channels of a row. Where parts are many, several threads share them, to keep to one trip to
+// memory.
 XQA_INLINE void runKernel(const AttentionParams& params) {
   waitForPreviousKernel();
-  const Problem& problem = params.problem;
-  const Split split = findSplit(params);
-  const bool shares = split.parts > kPartsInFlight;
-  const unsigned stretches = mergeStretches(problem.valueDim);
-  const unsigned first = shares ? blockIdx.y : blockIdx.y * kHelperWarps + warpIndex();
-  if (split.parts < 2 || first >= split.rows * stretches) return;
+  const Merger merger = Merger::find(params);
+  const Split& split = merger.split;
+  if (split.parts < 2) return;
 
-  const Unit unit = Unit::at(problem, loadRequest(problem, split.request), split.unit, params.schedule.rowTile);
-  for (unsigned index = first; index < unit.rows * stretches; index += gridDim.y * (shares ? 1 : kHelperWarps)) {
-    const int row = index / stretches, channel = index % stretches * kMergeStretch + 4 * laneIndex();
-    const bool inside = channel < problem.valueDim;
+  const int log2Sharers = 32 - __clz(lesser((split.parts - 1) / kPartsInFlight, kMostSharers - 1));
+  const int quads = kMergeThreads >> log2Sharers, sharer = threadIdx.x << log2Sharers >> 7;
+  static_assert(kMergeThreads == 1 << 7);
+  const unsigned rowQuads = params.problem.valueDim / 4, allQuads = split.unit.rows * rowQuads;
+#pragma unroll 1
+  for (unsigned first = merger.rank * quads; first < allQuads; first += merger.blocks * quads) {
+    const unsigned quad = first + (threadIdx.x & (quads - 1)), row = quad / rowQuads, channel = quad % rowQuads * 4;
     Partial partial;
-    if (inside) partial = absorbParts(params, split, shares ? warpIndex() * kPartsInFlight : 0, row, channel);
-    if (shares) partial = gatherShares(partial);
-    if (inside && (!shares || warpIndex() == 0)) finishRow(problem, problem.type, unit, row, channel, partial);
+    if (quad < allQuads) partial = absorbParts(params, split, sharer, 1 << log2Sharers, row, channel);
+    if (log2Sharers > 0) partial = gatherShares(partial, quads);
+    if (quad < allQuads && sharer == 0) finishRow(params, params.problem.type, split.unit, row, channel, partial);
   }
 }
 

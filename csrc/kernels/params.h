@@ -16,31 +16,54 @@ enum class Cuts : int {
   kFixed,  // at places that follow from the request alone
 };
 
-// A unit of work that was cut, and so needs merging. Fewer than two parts means that there is none.
+// A row is one query head of one new token, and a unit is a tile of the rows that share a request and a KV head.
+struct Unit {
+  int request, firstQuery;
+  int kvHead;
+  int firstRow, rows;
+};
+
+// A unit that was cut, and so needs merging. Fewer than two parts means that there is none.
 struct alignas(16) Split {
-  int request, unit;
-  int rows;  // no fewer than the unit has
+  Unit unit;
+  int first;  // even cuts: the block with its first part; fixed cuts: that part's slot
   int parts;
 };
 
 // A partial result's row: the unnormalised values, then the softmax's reference and sum, in whole sectors.
 XQA_INLINE constexpr int partialPitch(int valueDim) { return valueDim + 8; }
 
-// The merge kernel takes a row in stretches of four channels per lane.
-constexpr int kMergeStretch = 128;
-constexpr int kPartsInFlight = 4;  // per warp
-XQA_INLINE constexpr int mergeStretches(int valueDim) { return ceilDiv<unsigned>(valueDim, kMergeStretch); }
+constexpr int kMergeThreads = 128;
+constexpr int kPartsInFlight = 4;  // for each of them
 
+// How many of the grid's blocks are worth using, which only the device can tell. Runs are in tiles.
+struct Spread {
+  float largeCost;           // from here on the memory bus is the limit, and below it latency
+  float largeRun, smallRun;  // the whole grid works if each block gets so much
+  float shortestRun;         // failing that, a small call gives each SM one block, if it gets so much
+  int smCount;  // at most the grid
+};
+
+// One attention launch, and its merge.
 struct Schedule {
   int rowTile;
-  int minRun;  // in tiles; fewer blocks work rather than any getting less
+  int fewestQueries, mostQueries;  // it serves the requests with so many new tokens
+  bool answersEmpty;               // and writes the results of all of length 0
+  bool isPlain;                    // nothing irregular, at most 32 requests, one unit for each KV head, no fixed parts
+
   Cuts cuts;
   int maxParts, unitsPerRequest;  // fixed cuts: the most for any unit, and for any request that is cut
+  int costShift;                  // costs lose so many bits, so that their sum fits 31
+  Spread spread;
 
   // Where partial results go. Even cuts use two slots per block; fixed ones `maxParts` for each unit.
   int slotRows;
   float* partials;
-  Split* splits;  // even cuts: one per block
+  Split* splits;  // even cuts: one for each slot
+
+  // The shared prefix's partial result for every row, which one launch gives and the others take.
+  TokenTensor prefixResults;
+  bool givesPrefixResults;
 };
 
 struct AttentionParams {
@@ -52,22 +75,29 @@ struct alignas(128) TensorMap {
   unsigned char opaque[128];
 };
 
+constexpr int kMapElementBytes = 2;  // whatever the format
+
 struct HopperParams {
   TensorMap keys, values;  // [row, head, slot, channel], copied a panel of one tile at a time
   AttentionParams attention;
 };
 
-XQA_INLINE bool rotatesQueries(const Problem& problem) { return problem.attends && problem.rope.pairs > 0; }
+// A thread of the append kernel takes four channels, and a vector whole warps.
+constexpr int kAppendWarpChannels = 128;
+constexpr int kAppendWarps = (kMaxHeadDim + kAppendWarpChannels - 1) / kAppendWarpChannels;
 
-// What the append kernel writes for each new token: to the cache, and in all.
-XQA_INLINE int cachedVectors(const Problem& problem) { return problem.kvHeads * (problem.cache.valuesInKeys ? 1 : 2); }
-XQA_INLINE int appendedVectors(const Problem& problem) {
-  return cachedVectors(problem) + (rotatesQueries(problem) ? problem.heads : 0);
-}
+// What the append kernel moves for each new token: so many vectors from `from`, to the cache or else to scratch.
+struct Move {
+  int vectors, channels;
+  bool turns;
+  TokenTensor from, scratch;
+  CacheTensor cache;
+};
 
 struct AppendParams {
   Problem problem;
-  TokenTensor rotatedQ;
+  Move moves[4];  // keys, values, q, qv
+  int vectors, warpsPerVector;
 };
 
 }  // namespace xqa::detail

@@ -1,9 +1,8 @@
 // Attention over some of a row's tokens, and how such parts combine into the output.
 #pragma once
 
-#include "kernels/numbers.cuh"
 #include "kernels/ptx.cuh"
-#include "kernels/work.cuh"
+#include "kernels/work.h"
 
 namespace xqa::detail {
 
@@ -25,9 +24,10 @@ struct Partial {
     if (channel == 0) *reinterpret_cast<float2*>(row + valueDim) = {reference, sum};
   }
 
-  XQA_INLINE void scaleValues(float factor) {
-    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
+  XQA_INLINE void scaleValues(float4 factors) {
+    values = {values.x * factors.x, values.y * factors.y, values.z * factors.z, values.w * factors.w};
   }
+  XQA_INLINE void scaleValues(float factor) { scaleValues({factor, factor, factor, factor}); }
 
   XQA_INLINE void absorb(const Partial& other) {
     const float common = fmaxf(reference, other.reference);
@@ -39,28 +39,45 @@ struct Partial {
   }
 };
 
-XQA_INLINE void storeOutput(Element type, char* row, Int64 stride, int channel, float4 values) {
-  const uint2 pairs{packPair(type, values.x, values.y), packPair(type, values.z, values.w)};
-  char* to = row + channel * stride;
-  if (stride == 2 && reinterpret_cast<Int64>(to) % 8 == 0) {
-    *reinterpret_cast<uint2*>(to) = pairs;
-    return;
+XQA_INLINE void storeOutput(const Problem& problem, Element queryType, char* to, float value) {
+  if (problem.outType == Element::kFloat8E4M3) {
+    *to = static_cast<char>(Format<Element::kFloat8E4M3>::narrow(value));
+  } else if (problem.outType == Element::kFloat32) {
+    *reinterpret_cast<float*>(to) = value;
+  } else {
+    *reinterpret_cast<unsigned short*>(to) = packPair(queryType, value, value);
   }
-  const unsigned elements[] = {pairs.x, pairs.x >> 16, pairs.y, pairs.y >> 16};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) *reinterpret_cast<unsigned short*>(to + i * stride) = elements[i];
 }
 
-// `whole` covers all of the row's tokens, so this is where a learned sink joins, once.
-XQA_INLINE void finishRow(const Problem& problem, Element type, const Unit& unit, int index, int channel,
+XQA_INLINE void storeOutput(const Problem& problem, Element queryType, char* to, float4 values) {
+  const Int64 stride = problem.out.channelStride;
+  if (problem.outType == queryType && stride == 2 && reinterpret_cast<Int64>(to) % 8 == 0) {
+    *reinterpret_cast<uint2*>(to) = {packPair(queryType, values.x, values.y), packPair(queryType, values.z, values.w)};
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    storeOutput(problem, queryType, to + i * stride, values.x);
+    values = {values.y, values.z, values.w, 0};
+  }
+}
+
+// `whole` covers all of the row's tokens in this launch, so this is where the shared prefix and a sink join, once.
+XQA_INLINE void finishRow(const AttentionParams& params, Element type, const Unit& unit, int index, int channel,
                           Partial whole) {
-  const Row row = unit.row(problem, index);
+  const Problem& problem = params.problem;
+  const Row row = rowOf(problem, unit, index);
+  if (params.schedule.prefixResults.data != nullptr) {
+    auto* prefix = reinterpret_cast<float*>(addressOf(params.schedule.prefixResults, unit, row));
+    if (params.schedule.givesPrefixResults) return whole.store(prefix, problem.valueDim, channel);
+    whole.absorb(Partial::load(prefix, problem.valueDim, channel));
+  }
   if (problem.sinks.data != nullptr) whole.absorb({{0, 0, 0, 0}, loadFloat(problem.sinks, 0, row.head) * kLog2E, 1});
 
-  whole.scaleValues(whole.sum == 0 ? 0 : __fdividef(1, whole.sum));
-  storeOutput(type, unit.address(problem.out, row), problem.out.channelStride, channel, whole.values);
+  whole.scaleValues(whole.sum == 0 ? 0 : __fdividef(1, whole.sum * problem.outScale.of()));
+  storeOutput(problem, type, addressOf(problem.out, unit, row) + channel * problem.out.channelStride, whole.values);
   if (channel == 0 && problem.lse.data != nullptr) {
-    *reinterpret_cast<float*>(unit.address(problem.lse, row)) = (whole.reference + __log2f(whole.sum)) * kLn2;
+    *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) = (whole.reference + __log2f(whole.sum)) * kLn2;
   }
 }
 

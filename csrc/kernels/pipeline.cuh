@@ -17,7 +17,7 @@ class Pipeline {
 #pragma unroll
     for (int slot = 0; slot < kStages; ++slot) {
       control().filled[slot].init(1);
-      control().drained[slot].init(kComputeThreads / kWarpSize);
+      control().drained[slot].init(kComputeWarps);
     }
   }
 
@@ -55,9 +55,10 @@ class Pipeline {
     Mbarrier filled[kStages], drained[kStages];
     unsigned lostTiles[kStages];
   };
-  static_assert(sizeof(Line) + sizeof(Control) <= kControlBytes);
+  static_assert(sizeof(Control) <= kPipelineBytes);
+  static constexpr int kOffset = kGeometry.pipelineOffset();
 
-  XQA_INLINE static Control& control() { return sharedAt<Control>(kControlOffset + sizeof(Line)); }
+  XQA_INLINE static Control& control() { return sharedAt<Control>(kOffset); }
 
   int slot_ = 0;
   unsigned lap_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/geometry.h"
+#include "kernels/numbers.cuh"
 
 namespace xqa::detail {
 
@@ -32,9 +33,22 @@ XQA_INLINE T kept(T value) {
   return value;
 }
 
-XQA_INLINE int shuffle(int value, int lane) {
-  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(value) : "r"(value), "r"(lane));
-  return value;
+template <typename T>
+XQA_INLINE T shuffle(T value, int lane) {
+  auto bits = bitCast<unsigned>(value);
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(bits) : "r"(bits), "r"(lane));
+  return bitCast<T>(bits);
+}
+
+template <typename T>
+XQA_INLINE T shuffled(const T& value, int lane) {
+  struct Words {
+    unsigned at[sizeof(T) / 4];
+  };
+  auto words = bitCast<Words>(value);
+#pragma unroll
+  for (unsigned& word : words.at) word = shuffle(word, lane);
+  return bitCast<T>(words);
 }
 
 XQA_INLINE float shuffleXor(float value, int lanes) {
@@ -43,6 +57,21 @@ XQA_INLINE float shuffleXor(float value, int lanes) {
 }
 
 XQA_INLINE bool anyLane(bool holds) { return __any_sync(kAllLanes, holds) != 0; }
+XQA_INLINE unsigned lanesWhere(bool holds) { return __ballot_sync(kAllLanes, holds); }
+XQA_INLINE unsigned sumOfLanes(unsigned value) { return __reduce_add_sync(kAllLanes, value); }
+XQA_INLINE unsigned largestOfLanes(unsigned value) { return __reduce_max_sync(kAllLanes, value); }
+
+XQA_INLINE unsigned sumThroughLane(unsigned sum) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    asm volatile(
+        "{ .reg .pred exists; .reg .b32 earlier;\n"
+        "shfl.sync.up.b32 earlier|exists, %0, %1, 0, -1; @exists add.u32 %0, %0, earlier; }"
+        : "+r"(sum)
+        : "r"(distance));
+  }
+  return sum;
+}
 
 XQA_INLINE void syncBarrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -111,6 +140,11 @@ XQA_INLINE void mma(float& c0, float& c1, float& c2, float& c3, const unsigned (
     XQA_MMA("bf16");
   }
 #undef XQA_MMA
+}
+
+XQA_INLINE float fastDivide(float a, float b) {
+  asm("div.approx.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 XQA_INLINE float fastExp2(float x) {

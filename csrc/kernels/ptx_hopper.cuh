@@ -13,6 +13,9 @@ XQA_INLINE bool electOne() {
   return elected != 0;
 }
 
+// Unlike a return, it leaves the code before it where it is, ahead of what follows.
+XQA_INLINE void exitThread() { asm volatile("exit;" ::: "memory"); }
+
 class Mbarrier {
  public:
   XQA_INLINE void init(int arrivals) {
@@ -62,11 +65,31 @@ XQA_INLINE void copyBox(unsigned to, const TensorMap& map, int channel, int slot
       : "memory");
 }
 
-// Describes one 128-byte-swizzled panel to wgmma. Its groups of eight tokens are 1024 bytes apart, and an operand
-// is never wider than a panel, so the other offset goes unused.
-XQA_INLINE unsigned long long panelDescriptor(unsigned address) {
-  constexpr unsigned long long kSwizzle128 = 1ull << 62, kGroupStride = (1024ull >> 4) << 32, kUnused = 1ull << 16;
-  return kSwizzle128 | kGroupStride | kUnused | (address & 0x3ffff) >> 4;
+// Describes one 128-byte-swizzled panel to wgmma. Its groups of eight rows are 1024 bytes apart, and an operand is
+// never wider than a panel, so the other offset goes unused.
+class Descriptor {
+ public:
+  XQA_INLINE explicit Descriptor(unsigned address) : low_(kUnusedOffset | (address & 0x3ffff) >> 4) {}
+
+  // That of the panel `bytes` further on.
+  XQA_INLINE unsigned long long operator+(int bytes) const { return kSwizzle128 | kGroupStride | (low_ + bytes / 16); }
+
+ private:
+  static constexpr unsigned long long kSwizzle128 = 1ull << 62, kGroupStride = (1024ull >> 4) << 32;
+  static constexpr unsigned kUnusedOffset = 1 << 16;
+
+  unsigned low_;
+};
+
+// Every warp of a warpgroup must call the same one.
+template <int kRegisters>
+XQA_INLINE void giveUpRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+XQA_INLINE void takeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 XQA_INLINE void wgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -86,27 +109,42 @@ XQA_INLINE void pinRegisters(float (&matrix)[2][kColumns]) {
   }
 }
 
-// c (64 x 64) += a (64 x 16) b (16 x 64). A lane holds 16 elements of each of two rows of c.
-// `kTransposed`: b's 64 columns, not its 16 rows, are contiguous in shared memory.
-template <Element kType, bool kTransposed>
-XQA_INLINE void wgmma(float* upper, float* lower, const unsigned (&a)[4], unsigned long long b) {
-#define XQA_COLUMNS(j) "+f"(upper[j]), "+f"(upper[j + 1]), "+f"(lower[j]), "+f"(lower[j + 1])
-#define XQA_WGMMA(type)                                                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                        \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19,"      \
-               " %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"                                    \
-               " {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                                        \
-               : XQA_COLUMNS(0), XQA_COLUMNS(2), XQA_COLUMNS(4), XQA_COLUMNS(6), XQA_COLUMNS(8), XQA_COLUMNS(10), \
-                 XQA_COLUMNS(12), XQA_COLUMNS(14)                                                                 \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposed ? 1 : 0)                     \
-               : "memory")
-  if constexpr (kType == Element::kFloat16) {
-    XQA_WGMMA("f16");
-  } else {
-    XQA_WGMMA("bf16");
+// A lane holds a quarter of the columns of two rows of c, `upper` and `lower`.
+#define XQA_COLUMNS_8(j) "+f"(upper[j]), "+f"(upper[j + 1]), "+f"(lower[j]), "+f"(lower[j + 1])
+#define XQA_COLUMNS_32(j) XQA_COLUMNS_8(j), XQA_COLUMNS_8(j + 2), XQA_COLUMNS_8(j + 4), XQA_COLUMNS_8(j + 6)
+#define XQA_REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define XQA_REGISTERS_64 \
+  XQA_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define XQA_WGMMA(shape, operands, ...)                                                                    \
+  if constexpr (kType == Element::kFloat16) {                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands __VA_ARGS__ : "memory");   \
+  } else {                                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands __VA_ARGS__ : "memory"); \
   }
-#undef XQA_WGMMA
-#undef XQA_COLUMNS
+
+// c (64 x 32 or 64) += a (64 x 16) b', both in shared memory.
+template <Element kType, int kColumns>
+XQA_INLINE void wgmma(float (&c)[2][kColumns], unsigned long long a, unsigned long long b) {
+  float *upper = c[0], *lower = c[1];
+  if constexpr (kColumns == 8) {
+    XQA_WGMMA("m64n32k16", "{" XQA_REGISTERS_32 "}, %16, %17, 1, 1, 1, 0, 0;", : XQA_COLUMNS_32(0) : "l"(a), "l"(b))
+  } else {
+    XQA_WGMMA("m64n64k16", "{" XQA_REGISTERS_64 "}, %32, %33, 1, 1, 1, 0, 0;", : XQA_COLUMNS_32(0),
+              XQA_COLUMNS_32(8) : "l"(a), "l"(b))
+  }
 }
+
+// c (64 x 64) += a (64 x 16) b, where b's 64 columns are contiguous in shared memory.
+template <Element kType>
+XQA_INLINE void wgmmaTransposed(float* upper, float* lower, const unsigned (&a)[4], unsigned long long b) {
+  XQA_WGMMA("m64n64k16", "{" XQA_REGISTERS_64 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;", : XQA_COLUMNS_32(0),
+            XQA_COLUMNS_32(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+#undef XQA_WGMMA
+#undef XQA_REGISTERS_64
+#undef XQA_REGISTERS_32
+#undef XQA_COLUMNS_32
+#undef XQA_COLUMNS_8
 
 }  // namespace xqa::detail

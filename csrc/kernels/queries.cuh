@@ -1,104 +1,100 @@
-// A warp's queries, held in registers as tensor-core operands for as long as it works on a piece.
+// A warp's slice of its rows' queries, held in registers as tensor-core operands for as long as it works on a piece.
+// Those that meet the values are `qv`. The host sees to it that they are contiguous and 16-byte aligned.
 #pragma once
 
-#include "kernels/config.cuh"
-#include "kernels/work.cuh"
+#include "kernels/operands.cuh"
+#include "kernels/work.h"
 
 namespace xqa::detail {
 
+constexpr int kRowBlocks = kWarpRows / 8;
+
+template <typename Side>
 class Queries {
+  using Order = Operands<Side, false>;
+  static constexpr int kPairs = Order::kPairs, kWords = 2 * Order::kSteps;
+
  public:
-  static constexpr int kBlocks = kWarpRows / 8;
-  static constexpr int kSteps = kGeometry.paddedDim() / 16;
+  static constexpr bool kScalesRows = has(kChannelScales) || Side::kMathType != kQueryType;
 
-  // A lane holds four of each step's 16 channels, for row `lane / 4` of each block of eight rows.
-  unsigned pairs[kBlocks][kSteps][2];
-  float scales[kBlocks];  // pair x scale = query
+  // Of row `lane / 4` of each block of eight rows.
+  unsigned pairs[kRowBlocks][kWords];
+  float scales[kRowBlocks];  // query x k_scale, or x v_scale = pair x scale
 
-  // Every computing warp must call this. The first `rows` are loaded; those past the unit's own are zeros.
-  XQA_INLINE Queries(const Problem& problem, const Unit& unit, int rows) : scales{} {
-#pragma unroll 1
-    for (int first = 0; first < kRowTile; first += kRoundRows) {
-      if (first >= rows) break;
-      copyToScratch(problem, unit, first, lesser(rows - first, kRoundRows));
-      syncComputeWarps();
-      const int row = firstRowOfWarp() - first;
-      if (row >= 0 && row < kRoundRows && firstRowOfWarp() < rows) readFromScratch(row);
-      syncComputeWarps();
+  // Every computing warp must call this. Rows past the unit's own are zeros.
+  XQA_INLINE Queries(const Problem& problem, const Unit& unit, const TokenTensor& tensor) {
+    const Scale& factor = Side::in(problem.cache).factor;
+    if (teamIndex() == 0) {
+#pragma unroll
+      for (int block = 0; block < kRowBlocks; ++block) load(problem, unit, tensor, block);
+    }
+    if constexpr (kTeams > 1) takeFromFirstTeam();
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      scales[block] = has(kChannelScales) ? 1 : factor.of(unit.kvHead);
+      if constexpr (kScalesRows) scales[block] *= convert(factor, unit.kvHead, pairs[block]);
     }
   }
 
  private:
-  static constexpr int kPitch = kGeometry.queryPitch();
-  static constexpr int kChunks = 2 * kSteps;  // of eight channels
+  struct alignas(4 * kPairs) Word {
+    unsigned pairs[kPairs];
+  };
 
-  XQA_INLINE static void copyToScratch(const Problem& problem, const Unit& unit, int firstRow, int rows) {
-#pragma unroll 1
-    for (unsigned index = threadIdx.x; index < rows * kChunks; index += kComputeThreads) {
-      const int row = index / kChunks, channel = index % kChunks * 8;
-      const bool present = firstRow + row < unit.rows && channel < kDim;
-      const Int64 stride = problem.q.channelStride;
-      const char* from = problem.q.data;
-      if (present) from = unit.address(problem.q, unit.row(problem, firstRow + row)) + channel * stride;
-      const int to = kScratchOffset + row * kPitch + 2 * channel;
-
-      if (stride == 2 && reinterpret_cast<Int64>(from) % 16 == 0) {
-        copyAsync<16>(sharedAddress(to), from, present);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = 0; i < 8; ++i) {
-        sharedAt<short>(to + 2 * i) = present ? *reinterpret_cast<const short*>(from + i * stride) : 0;
-      }
-    }
-    commitCopies();
-    waitForCopies<0>();
-  }
-
-  XQA_INLINE void readFromScratch(int firstRow) {
+  XQA_INLINE void load(const Problem& problem, const Unit& unit, const TokenTensor& tensor, int block) {
+    const int row = firstRowOfWarp() + 8 * block + laneIndex() / 4;
+    const char* from = addressOf(tensor, unit, rowOf(problem, unit, row));
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const int row = kScratchOffset + (firstRow + 8 * block + laneIndex() / 4) * kPitch;
+    for (int word = 0; word < 2 * Side::kLoads; ++word) {
+      const unsigned channel = Order::channelOf(word / 2, word % 2);
+      const bool present = row < unit.rows && channel < Side::kDim;
+      const Word loaded = present ? *reinterpret_cast<const Word*>(from + 2 * channel) : Word{};
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        unsigned (&pair)[2] = pairs[block][step];
-        if constexpr (kWidens) {
-          // A lane gets four adjacent channels of an 8-bit key. Matching that here spares shuffling every key.
-          const uint2 four = sharedAt<uint2>(row + 32 * step + laneIndex() % 4 * 8);
-          pair[0] = four.x;
-          pair[1] = four.y;
-        } else {
-          pair[0] = sharedAt<unsigned>(row + 32 * step + laneIndex() % 4 * 4);
-          pair[1] = sharedAt<unsigned>(row + 32 * step + laneIndex() % 4 * 4 + 16);
-        }
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const int low = Order::Widened::channelOf(pair, 0), high = Order::Widened::channelOf(pair, 1);
+        const unsigned a = loaded.pairs[low / 2], b = loaded.pairs[high / 2];
+        pairs[block][word * kPairs + pair] = high == low + 1 ? a : __byte_perm(a, b, low % 2 == 0 ? 0x5410 : 0x7632);
       }
-      if constexpr (kMathType != kQueryType) scales[block] = toFloat16(pairs[block]);
     }
   }
 
-  // Scales a bfloat16 row by a power of two that brings its largest element near 2^14. Every element within 2^-31 of
-  // that one is then exact in float16.
-  XQA_INLINE static float toFloat16(unsigned (&row)[kSteps][2]) {
-    unsigned largest = 0;
+  XQA_INLINE void takeFromFirstTeam() {
+    constexpr int kFirst =
+        kQueryOffset + (Side::kOfValues ? 2 * kRowTile * kSlices * Keys::kLoads * Keys::kLoadChannels : 0);
+    uint2* shared = &sharedAt<uint2>(kFirst) + rankInTeam() * kRowBlocks * kWords / 2 * kWarpSize + laneIndex();
+    const auto forEachStep = [&](auto visit) {
 #pragma unroll
-    for (auto& step : row) {
-#pragma unroll
-      for (unsigned pair : step) asm("max.bf16x2 %0, %0, %1;" : "+r"(largest) : "r"(pair & 0x7fff7fffu));
-    }
-    largest = greater(largest >> 16, largest & 0xffffu);
-    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    const unsigned exponent = clamped(largest >> 7, 15u, 254u);
-
-    const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
-#pragma unroll
-    for (auto& step : row) {
-#pragma unroll
-      for (unsigned& pair : step) {
-        pair = packPair(Element::kFloat16, lowBFloat16(pair) * factor, highBFloat16(pair) * factor);
+      for (int step = 0; step < kRowBlocks * kWords / 2; ++step) {
+        unsigned* own = &pairs[2 * step / kWords][2 * step % kWords];
+        visit(own[0], own[1], shared[step * kWarpSize]);
       }
-    }
-    return __uint_as_float((exponent - 14) << 23);
+    };
+    if (teamIndex() == 0) forEachStep([](unsigned low, unsigned high, uint2& both) { both = {low, high}; });
+    syncComputeWarps();
+    forEachStep([](unsigned& low, unsigned& high, uint2 both) { low = both.x, high = both.y; });
+  }
+
+  // Folds in the channels' scales, and takes out a power of two that brings the row's largest element near 2^14.
+  // Every bfloat16 element within 2^-31 of that one is then exact in float16.
+  XQA_INLINE static float convert(const Scale& factor, int head, unsigned (&row)[kWords]) {
+    const auto element = [&](int index, int half) {
+      const float value = widenFloat(kQueryType, row[index] >> 16 * half);
+      if constexpr (!has(kChannelScales)) return value;
+      const int word = index / kPairs;
+      const int channel = Order::channelOf(word / 2, word % 2) + Order::Widened::channelOf(index % kPairs, half);
+      return value * factor.of(head, lesser(channel, Side::kDim - 1));
+    };
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) largest = fmaxf(largest, fmaxf(fabsf(element(i, 0)), fabsf(element(i, 1))));
+    largest = fmaxf(largest, shuffleXor(largest, 1));
+    largest = fmaxf(largest, shuffleXor(largest, 2));
+    const int exponent = clamped<int>(__float_as_uint(largest) >> 23, 15, 254) - 127 - 14;
+
+    const float lift = powerOfTwo(-exponent);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) row[i] = packPair(Side::kMathType, element(i, 0) * lift, element(i, 1) * lift);
+    return powerOfTwo(exponent);
   }
 };
 

@@ -1,9 +1,9 @@
-// All of a batch's work lies on one line, and every block takes an equal run of it. Each block finds its own run
-// from the device's lengths, so the host plans nothing, a graph can be replayed, and no block waits for another.
+// A block's run of the line of work. Each warp finds it from the device's lengths, a lane for each request, so the host
+// plans nothing, a graph can be replayed, and no block waits for another.
 #pragma once
 
 #include "kernels/config.cuh"
-#include "kernels/work.cuh"
+#include "kernels/line.cuh"
 
 namespace xqa::detail {
 
@@ -11,172 +11,187 @@ constexpr int kUnsplit = -1;
 
 // The tiles [firstTile, endTile) of one unit.
 struct Piece {
+  Request request;
   Unit unit;
-  Reach reach;
+  TokenSet tokens;
   TileList tiles;
   int firstTile, endTile;
   int slot;  // for its partial result, or kUnsplit
 };
 
-// What a block's threads tell each other about the line.
-struct Line {
-  Int64 warpCosts[kMaxWarps];
-  Int64 cost;
-  int activeBlocks;
-  int request;  // the run begins `offset` after the start of this one
-  Int64 offset, runEnd, runCost;
-};
+// A sliced kernel has no registers to spare, so its warps keep the piece in shared memory.
+XQA_INLINE const Piece& stashed(const Piece& piece) {
+  constexpr int kOffset = kGeometry.stashOffset();
+  static_assert(sizeof(Piece) <= kStashBytes);
+  if constexpr (kSlices == 1) return piece;
+  Piece& stash = sharedAt<Piece>(kOffset + warpIndex() * kStashBytes);
+  if (laneIndex() == 0) stash = piece;
+  __syncwarp();
+  return stash;
+}
+
+// The last warp, since the first ones load the queries.
+XQA_INLINE bool keepsRecords() { return shuffle(warpIndex(), 0) == kComputeWarps - 1; }
 
 class Run {
  public:
-  // Every thread of the block must call this.
-  XQA_INLINE explicit Run(const AttentionParams& params) : params_(params) {
-    findRun();
-    request_ = line().request;
-    offset_ = line().offset;
-    left_ = line().runCost;
+  // A small call's time is mostly latency, so a plain one finds its first piece with code that is compiled without the
+  // rest, and lies ahead of it.
+  XQA_INLINE explicit Run(const AttentionParams& params) {
+    found_ = params.schedule.isPlain && step<kOptions & ~kIrregular>(params, piece_);
   }
 
-  // Gives the run's next piece, or false at its end.
-  XQA_INLINE bool next(Piece& piece) {
-    while (left_ > 0 && request_ < params_.problem.batch) {
-      const Request request = loadRequest(params_.problem, request_);
-      const Workload workload = Workload::of<kHasDraftMask>(params_, request, kRowTile);
-      if (offset_ < workload.cost()) {
-        if (take(request, workload, piece)) return true;
-      } else {
-        offset_ -= workload.cost();
-        ++request_;
-      }
+  // Every warp that computes or loads must call this.
+  template <typename Visit>
+  XQA_INLINE void forEachPiece(const AttentionParams& params, Visit visit) {
+#pragma unroll 1
+    while (true) {
+      if (kept<int>(found_)) visit(piece_);
+      if (request_ >= params.problem.batch) return;
+      if (totals_.items == kUnmeasured && params.problem.batch > kWarpSize) measureLargeBatch(params);
+      found_ = step<kOptions>(params, piece_);
     }
-    return false;
+  }
+
+  // With even cuts the merge reads a Split for each slot. One warp calls `recordSplit` as it visits each piece, and
+  // at last `clearUnusedSlots`.
+  XQA_INLINE void recordSplit(const AttentionParams& params, const Piece& piece) {
+    if (!cutsEvenly(params) || piece.slot == kUnsplit) return;
+    const Line line(params.schedule, totals_);
+    int atStart = 0, beforeEnd = 0;
+#pragma unroll 1
+    for (int first = 0; first < line.blocks(); first += kWarpSize) {
+      const float at = latest_.stretch.itemsBefore(line.beginOf(first + laneIndex()));
+      const int tile = line.cut(at, latest_.item, piece.tiles.count);
+      atStart += __popc(lanesWhere(tile == 0));
+      beforeEnd += __popc(lanesWhere(tile < piece.tiles.count));
+    }
+    if (laneIndex() == 0) params.schedule.splits[piece.slot] = {piece.unit, atStart - 1, beforeEnd - atStart + 1};
+    usedSlots_ |= 1 << piece.slot % 2;
+  }
+
+  XQA_INLINE void clearUnusedSlots(const AttentionParams& params) const {
+    if (!cutsEvenly(params) || laneIndex() >= 2 || (usedSlots_ >> laneIndex() & 1) != 0) return;
+    params.schedule.splits[evenSlot(blockIdx.x, laneIndex() == 1)] = {};
   }
 
  private:
-  static constexpr int kWarps = kBlockThreads / kWarpSize;
+  struct Priced {
+    Request request;
+    Workload work;
 
-  XQA_INLINE static Line& line() { return sharedAt<Line>(kControlOffset); }
-  XQA_INLINE bool cutsEvenly() const { return params_.schedule.cuts == Cuts::kEven; }
+    template <unsigned kMay = kOptions>
+    XQA_INLINE static Priced at(const AttentionParams& params, int index) {
+      const int batch = params.problem.batch;
+      Request request = loadRequest<kMay>(params.problem, lesser(index, batch - 1));
+      if (index >= batch) request.length = 0;
+      return {request, Workload::of<kMay>(params, request, kRowTile)};
+    }
+  };
 
-  // Each thread prices a slice of the requests. The one whose slice holds the start of the run tells the others.
-  XQA_INLINE void findRun() const {
-    const int batch = params_.problem.batch;
-    const int slice = ceilDiv<unsigned>(batch, kBlockThreads), first = threadIdx.x * slice;
-    const bool warpHasRequests = warpIndex() * kWarpSize * slice < batch;
+  XQA_INLINE static bool cutsEvenly(const AttentionParams& params) { return params.schedule.cuts == Cuts::kEven; }
 
-    Int64 own = 0, through = 0;
-    if (warpHasRequests) {
+  // Looks at a round of 32 requests for the run's next item, and moves past it. False if that gives no piece.
+  template <unsigned kMay>
+  XQA_INLINE bool step(const AttentionParams& params, Piece& piece) {
+    constexpr bool kIsPlain = (kMay & kIrregular) == 0;
+    const int round = request_ & -kWarpSize;
+    const Priced own = Priced::at<kMay>(params, round + laneIndex());
+    const unsigned end = roundBegin_ + sumThroughLane(own.work.cost), roundEnd = shuffle(end, kWarpSize - 1);
+    const bool isOnlyRound = kIsPlain || params.problem.batch <= kWarpSize;
+    if (isOnlyRound) totals_ = {roundEnd, sumOfLanes(own.work.items)};
+    const Line line(params.schedule, totals_);
+    const float runEnd = line.beginOf(blockIdx.x + 1);
+
+    const Stretch stretch{static_cast<float>(end - own.work.cost), static_cast<float>(end),
+                          __int2float_ru(own.work.items)};
+    const float from = stretch.itemsBefore(line.beginOf(blockIdx.x)), to = stretch.itemsBefore(runEnd);
+    // A fixed part belongs whole to the block in which it begins.
+    const int first = cutsEvenly(params) ? from : ceilf(from), endItem = lesser<int>(ceilf(to), own.work.items);
+    const int item = greater(first, round + laneIndex() == request_ ? item_ : 0);
+    const bool remains = round + laneIndex() >= request_ && from < to && item < endItem;
+    const unsigned lanes = lanesWhere(remains);
+    const int lane = __ffs(lanes) - 1;
+
+    latest_ = {shuffled(stretch, lane), shuffle(item, lane)};
+    request_ = round + lane;
+    item_ = latest_.item + 1;
+    if (!anyLane(remains && (laneIndex() > lane || item + 1 < endItem))) {
+      const bool isOver = isOnlyRound || roundEnd == totals_.cost || static_cast<float>(roundEnd) > runEnd;
+      request_ = isOver ? params.problem.batch : round + kWarpSize;
+      item_ = 0;
+      roundBegin_ = roundEnd;
+    }
+    if (lanes == 0) return false;
+
+    Request request{round + lane, 0, params.problem.maxQLen, 0, shuffle(own.request.length, lane), Fault::kNone};
+    if constexpr (!kIsPlain) request = shuffled(own.request, lane);
+    const unsigned parts = kIsPlain ? 1 : shuffle(own.work.parts, lane),
+                   unit = parts == 1 ? latest_.item : latest_.item / parts;
+    const UnitTokens found = UnitTokens::at<kMay>(params.problem, request, unit, kRowTile);
+    piece = {request, found.unit, found.tokens, TileList::of(found.tokens), 0, 0, kUnsplit};
+    piece.endTile = piece.tiles.count;
+    if (parts > 1) cutFixed(params.schedule, unit, parts, piece);
+    return !cutsEvenly(params) || cutEvenly(line, shuffle(from, lane), shuffle(to, lane), piece);
+  }
+
+  // The warps price up to 32 groups of rounds between them, and each then skips to the group in which the run begins.
+  XQA_INLINE void measureLargeBatch(const AttentionParams& params) {
+    constexpr int kOffset = kGeometry.lineOffset(), kWarps = kComputeWarps + (kGeometry.isHopper() ? 1 : 0);
+    static_assert(kWarpSize * sizeof(LineTotals) <= kLineBytes);
+    LineTotals* groups = &sharedAt<LineTotals>(kOffset);
+    const int batch = params.problem.batch, size = ceilDiv<unsigned>(batch, kWarpSize * kWarpSize) * kWarpSize;
 #pragma unroll 1
-      for (int index = first; index < lesser(first + slice, batch); ++index) {
-        own += Workload::of<kHasDraftMask>(params_, loadRequest(params_.problem, index), kRowTile).cost();
+    for (int group = warpIndex(); group * size < batch; group += kWarps) {
+      LineTotals own{};
+#pragma unroll 1
+      for (int round = 0; round < size; round += kWarpSize) {
+        const Workload work = Priced::at(params, group * size + round + laneIndex()).work;
+        own = {own.cost + work.cost, own.items + work.items};
       }
-      through = sumThroughLane(own);
+      own = {sumOfLanes(own.cost), sumOfLanes(own.items)};
+      if (laneIndex() == 0) groups[group] = own;
     }
-    if (laneIndex() == kWarpSize - 1) line().warpCosts[warpIndex()] = through;
-    if (threadIdx.x == 0) {
-      line().request = 0;
-      line().offset = line().runCost = 0;
-      if (cutsEvenly()) params_.schedule.splits[blockIdx.x] = {};
-    }
-    __syncthreads();
-    if (own > 0) announceRun(first, through - own, own);
-    __syncthreads();
+    syncBarrier(10, kWarps * kWarpSize);
+
+    const LineTotals own = laneIndex() * size < batch ? groups[laneIndex()] : LineTotals{};
+    const unsigned end = sumThroughLane(own.cost);
+    totals_ = {sumOfLanes(own.cost), sumOfLanes(own.items)};
+    const int skipped =
+        lesser(__popc(lanesWhere(end < Line(params.schedule, totals_).beginOf(blockIdx.x))), kWarpSize - 1);
+    request_ = skipped * size;
+    roundBegin_ = shuffle(end - own.cost, skipped);
   }
 
-  XQA_INLINE static Int64 sumThroughLane(Int64 sum) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const Int64 earlier = __shfl_up_sync(kAllLanes, sum, distance);
-      if (laneIndex() >= distance) sum += earlier;
-    }
-    return sum;
+  // False if the piece is another block's. One inside the unit stays even without tiles: the merge reads its result.
+  XQA_INLINE bool cutEvenly(const Line& line, float from, float to, Piece& piece) const {
+    const int tiles = greater(piece.tiles.count, 1);
+    const int begin = line.cut(from, latest_.item, tiles), end = line.cut(to, latest_.item, tiles);
+    if (begin > 0 || end < tiles) piece.slot = evenSlot(blockIdx.x, begin == 0);
+    piece.firstTile = begin;
+    piece.endTile = lesser(end, piece.tiles.count);
+    return begin < tiles && end > 0;
   }
 
-  XQA_INLINE void announceRun(int request, Int64 sliceBegin, Int64 sliceCost) const {
-    Int64 cost = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp == warpIndex()) sliceBegin += cost;
-      cost += line().warpCosts[warp];
-    }
-    const int activeBlocks = blocksWorthUsing(cost);
-    const Int64 begin = cost * blockIdx.x / activeBlocks, end = cost * (blockIdx.x + 1) / activeBlocks;
-    if (begin < sliceBegin || begin >= sliceBegin + sliceCost) return;
-    line().cost = cost;
-    line().activeBlocks = activeBlocks;
-    line().request = request;
-    line().offset = begin - sliceBegin;
-    line().runEnd = end;
-    line().runCost = end - begin;
+  XQA_INLINE void cutFixed(const Schedule& schedule, int unit, int parts, Piece& piece) const {
+    const int part = latest_.item - unit * parts, partTiles = ceilDiv<unsigned>(piece.tiles.count, parts);
+    piece.firstTile = part * partTiles;
+    piece.endTile = lesser(piece.firstTile + partTiles, piece.tiles.count);
+    piece.slot = fixedSlot(schedule, piece.request.index, unit, part);
   }
 
-  // Where there is too little work for the whole grid, a multiple of the units puts the cuts between equal ones.
-  XQA_INLINE int blocksWorthUsing(Int64 cost) const {
-    const Int64 runs = cost / params_.schedule.minRun;
-    if (runs >= gridDim.x) return gridDim.x;
-    const int blocks = greater<int>(runs, 1);
-    const Int64 units = static_cast<Int64>(params_.problem.batch) * params_.problem.kvHeads;
-    return blocks < units ? blocks : blocks - blocks % static_cast<int>(units);
-  }
+  static constexpr unsigned kUnmeasured = ~0u;
 
-  // Moves to the end of the current part, or of the run. False if that stretch holds no tiles for this block.
-  XQA_INLINE bool take(const Request& request, const Workload& workload, Piece& piece) {
-    const Int64 partIndex = offset_ / workload.partCost();
-    const int from = offset_ - partIndex * workload.partCost();
-    const int to = from + lesser<Int64>(workload.partCost() - from, left_);
-    offset_ += to - from;
-    left_ -= to - from;
-
-    int unit = partIndex;
-    bool isLast = true, beginsSplit = false;
-    piece.slot = kUnsplit;
-    if (cutsEvenly()) {
-      piece.firstTile = cutNear(from, workload.partTiles);
-      piece.endTile = cutNear(to, workload.partTiles);
-      if (piece.firstTile == piece.endTile) return false;
-      const bool isFirst = piece.firstTile == 0;
-      isLast = piece.endTile == workload.partTiles;
-      if (!isFirst || !isLast) piece.slot = evenSlot(blockIdx.x, isFirst);
-      beginsSplit = isFirst && !isLast;
-    } else {
-      if (from > 0) return false;  // a fixed part belongs whole to the block in which it begins
-      unit = partIndex / workload.parts;
-      const int part = partIndex - static_cast<Int64>(unit) * workload.parts;
-      piece.firstTile = part * workload.partTiles;
-      piece.endTile = piece.firstTile + workload.partTiles;
-      isLast = part == workload.parts - 1;
-      if (workload.parts > 1) piece.slot = fixedSlot(params_.schedule, request_, unit, part);
-    }
-
-    piece.unit = Unit::at(params_.problem, request, unit, kRowTile);
-    if (beginsSplit && threadIdx.x == 0) recordSplit(unit, piece.unit.rows, workload.partTiles - sliver() - to);
-    piece.reach = piece.unit.reach<kHasDraftMask>(params_.problem);
-    piece.tiles = TileList::of(piece.reach);
-    piece.reach.commonBegin = kept(piece.reach.commonBegin);
-    piece.tiles.windowShift = kept(piece.tiles.windowShift);
-    // The price was an estimate: the last piece takes whatever the unit really has.
-    if (isLast || piece.endTile > piece.tiles.count) piece.endTile = piece.tiles.count;
-    return true;
-  }
-
-  // A piece this short is not worth its partial result.
-  XQA_INLINE int sliver() const { return params_.schedule.minRun / 8; }
-
-  // The tile at which a unit is cut when a run ends `place` into it. Its overhead comes after its tiles.
-  XQA_INLINE int cutNear(int place, int tiles) const {
-    if (place >= tiles) return tiles;
-    return place <= sliver() ? 0 : place >= tiles - sliver() ? tiles : place;
-  }
-
-  // This block ends inside a unit that it began. Every run that starts in the next `tilesLeft` holds a part too.
-  XQA_INLINE void recordSplit(int unit, int rows, int tilesLeft) const {
-    const int lastBlock = ((line().runEnd + tilesLeft) * line().activeBlocks - 1) / line().cost;
-    params_.schedule.splits[blockIdx.x] = {request_, unit, rows, lastBlock - static_cast<int>(blockIdx.x) + 1};
-  }
-
-  const AttentionParams& params_;
-  int request_;
-  Int64 offset_, left_;
+  LineTotals totals_{0, kUnmeasured};
+  int request_ = 0, item_ = 0;  // nothing before these remains
+  unsigned roundBegin_ = 0;
+  struct {
+    Stretch stretch;
+    int item;
+  } latest_{};
+  int usedSlots_ = 0;
+  Piece piece_;
+  bool found_;
 };
 
 }  // namespace xqa::detail

@@ -1,24 +1,22 @@
-// A warp's running softmax and the weighted values that go with it, in float32.
+// A warp's running softmax, in float32.
 #pragma once
 
-#include "kernels/config.cuh"
-#include "kernels/partial.cuh"
+#include "kernels/output.cuh"
+#include "kernels/tile.cuh"
 
 namespace xqa::detail {
 
 template <typename Layout>
 class OnlineSoftmax {
  public:
-  float values[Layout::kRows][Layout::kChannels] = {};
-
   XQA_INLINE OnlineSoftmax() {
 #pragma unroll
     for (float& reference : references_) reference = kNoReference;
   }
 
-  // Turns logits into weights, in place.
-  template <int kTokens>
-  XQA_INLINE void weigh(float (&logits)[Layout::kRows][kTokens]) {
+  // Turns logits into weights, in place. Where earlier weights must shrink to match, it calls `rescale(row, factor)`.
+  template <int kTokens, typename Rescale>
+  XQA_INLINE void weigh(float (&logits)[Layout::kRows][kTokens], Rescale rescale) {
     float largest[Layout::kRows];
     bool overflows = false;
 #pragma unroll
@@ -28,7 +26,10 @@ class OnlineSoftmax {
       for (int j = 1; j < kTokens; ++j) largest[i] = fmaxf(largest[i], logits[i][j]);
       overflows |= largest[i] - references_[i] > kLift + kSlack;
     }
-    if (anyLane(overflows)) moveReferences(largest);
+    if (anyLane(overflows)) {
+#pragma unroll
+      for (int i = 0; i < Layout::kRows; ++i) rescale(i, moveReference(i, largest[i]));
+    }
 
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
@@ -40,25 +41,12 @@ class OnlineSoftmax {
     }
   }
 
-  // Writes the warp's rows to shared memory, in the form that Partial::load reads. A faulty warp's come out as NaN.
-  XQA_INLINE void store(int firstRowOffset, int pitch, bool faulty) const {
+  // A faulty warp's rows come out as NaN.
+  XQA_INLINE void store(const ScratchRows& scratch, bool faulty) const {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
-      float* row = &sharedAt<float>(firstRowOffset + Layout::row(i) * pitch);
       const float sum = acrossRow(sums_[i], [](float a, float b) { return a + b; });
-      if (Layout::token(0) == 0) {
-        *reinterpret_cast<float2*>(row + kValueDim) = {references_[i], faulty ? notANumber() : sum};
-      }
-#pragma unroll
-      for (int j = 0; j < Layout::kChannels; j += Layout::kChannelsInPairs ? 2 : 1) {
-        const int channel = Layout::channel(j);
-        if (8 * Layout::kChannels > kValueDim && channel >= kValueDim) continue;
-        if constexpr (Layout::kChannelsInPairs) {
-          *reinterpret_cast<float2*>(row + channel) = {values[i][j], values[i][j + 1]};
-        } else {
-          row[channel] = values[i][j];
-        }
-      }
+      if (Layout::token(0) == 0) scratch.storeTail(Layout::row(i), references_[i], faulty ? notANumber() : sum);
     }
   }
 
@@ -66,7 +54,7 @@ class OnlineSoftmax {
   // A reference may lag the largest logit by kSlack, so nearly every tile skips the shuffles and the rescaling.
   // Float16 weights are lifted towards the top of their range as well, which keeps small ones from vanishing.
   static constexpr float kSlack = 8;
-  static constexpr float kLift = kMathType == Element::kFloat16 ? 7 : 0;
+  static constexpr float kLift = Values::kMathType == Element::kFloat16 ? 7 : 0;
 
   template <typename Combine>
   XQA_INLINE static float acrossRow(float x, Combine combine) {
@@ -77,17 +65,13 @@ class OnlineSoftmax {
     return x;
   }
 
-  XQA_INLINE void moveReferences(const float (&largest)[Layout::kRows]) {
-#pragma unroll
-    for (int i = 0; i < Layout::kRows; ++i) {
-      const float rowLargest = acrossRow(largest[i], [](float a, float b) { return fmaxf(a, b); });
-      const float reference = fmaxf(references_[i], rowLargest - kLift);
-      const float factor = fastExp2(references_[i] - reference);
-      references_[i] = reference;
-      sums_[i] *= factor;
-#pragma unroll
-      for (float& value : values[i]) value *= factor;
-    }
+  XQA_INLINE float moveReference(int i, float largest) {
+    const float reference =
+        fmaxf(references_[i], acrossRow(largest, [](float a, float b) { return fmaxf(a, b); }) - kLift);
+    const float factor = fastExp2(references_[i] - reference);
+    references_[i] = reference;
+    sums_[i] *= factor;
+    return factor;
   }
 
   float references_[Layout::kRows];

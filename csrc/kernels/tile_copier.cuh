@@ -1,138 +1,134 @@
-// Copies a team's tiles into shared memory with cp.async.
+// Finds a team's tiles in the cache, and copies them in order. Lookups run ahead, out of the main loop's way.
 #pragma once
 
 #include "kernels/schedule.cuh"
-#include "kernels/tile.cuh"
+#include "kernels/vector_copier.cuh"
 
 namespace xqa::detail {
 
-// A lane's share of copying the keys, or the values. Adjacent lanes cover one token's panel, which makes whole
-// sectors in global memory and distinct banks in shared memory; a team's warps take turns at the passes.
-template <int kVectorBytes, typename Panels>
-class VectorCopier {
- public:
-  XQA_INLINE VectorCopier(const CacheTensor& tensor, int head)
-      : tensor_(tensor),
-        from_(kept(tensor.address(0, head, ownToken()) + ownByte())),
-        to_(Panels::origin(ownToken(), ownByte())) {}
-
-  // The tile's tokens lie in consecutive slots, from `slot` on.
-  XQA_INLINE void copyWhole(const Panels& panels, int row, int slot) const {
-    const char* from = from_ + row * tensor_.rowStride + slot * tensor_.slotStride;
-#pragma unroll
-    for (int token = 0; token < kTileTokens; token += kTeamTokens) {
-      copyVector(panels, token, from, true);
-      from += kTeamTokens * tensor_.slotStride;
-    }
-  }
-
-  // Lane t says where token t lies. One with a negative row becomes zeros.
-  XQA_INLINE void copyScattered(const Panels& panels, int laneRow, int laneSlot) const {
-#pragma unroll 1
-    for (int token = 0; token < kTileTokens; token += kTeamTokens) {
-      const int row = shuffle(laneRow, token + ownToken()), slot = shuffle(laneSlot, token + ownToken());
-      const Int64 offset = greater(row, 0) * tensor_.rowStride + (slot - ownToken()) * tensor_.slotStride;
-      copyVector(panels, token, from_ + offset, row >= 0);
-    }
-  }
-
- private:
-  static constexpr int kAlignment = kGeometry.shape.alignment;
-  static constexpr int kLanesPerToken = Panels::kWidth / 16;
-  static constexpr int kTeamTokens = kTeamWarps * kWarpSize / kLanesPerToken;  // in one pass
-
-  XQA_INLINE static int ownToken() { return (rankInTeam() * kWarpSize + laneIndex()) / kLanesPerToken; }
-  XQA_INLINE static int ownByte() { return laneIndex() % kLanesPerToken * 16; }
-
-  XQA_INLINE void copyVector(const Panels& panels, int token, const char* from, bool present) const {
-    if (kTeamTokens > kTileTokens && ownToken() >= kTileTokens) return;
-#pragma unroll
-    for (int panel = 0; panel < Panels::kCount; ++panel) {
-      const int first = panel * Panels::kWidth;
-      const int bytes = first + Panels::kWidth <= kVectorBytes ? 16 : kVectorBytes - first - ownByte();
-      copyChunk(panels.address(to_, token, panel, 0), from + first, present, bytes);
-    }
-  }
-
-  // Fills 16 bytes, with zeros after the first `bytes`.
-  XQA_INLINE static void copyChunk(unsigned to, const char* from, bool present, int bytes) {
-    if constexpr (kAlignment >= 4) {
-#pragma unroll
-      for (int i = 0; i < 16; i += kAlignment)
-        copyAsync<greater(kAlignment, 4)>(to + i, from + i, present && i < bytes);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 16; ++i) sharedAt<char>(to - sharedAddress(0) + i) = present && i < bytes ? from[i] : 0;
-    }
-  }
-
-  const CacheTensor& tensor_;
-  const char* from_;
-  unsigned to_;
-};
-
-// Nearly every tile is seen whole and lies in one block, and needs one address. The rest go token by token, which
-// serves any block size, wrap-around or beam, and turns a token that no query needs into zeros without reading it.
 class TileCopier {
  public:
-  XQA_INLINE TileCopier(const Problem& problem, const Piece& piece, int firstTile)
-      : problem_(problem),
-        piece_(piece),
-        keys_(problem.cache.k, piece.unit.kvHead),
-        values_(problem.cache.v, piece.unit.kvHead) {
-    lookAhead(firstTile);
-  }
-
-  // Takes the team's tiles in order.
-  XQA_INLINE void copy(int tile, const Stage<1>& stage) {
-    const int row = shuffle(row_, nextLane_), slot = shuffle(slot_, nextLane_);
-    if (row >= 0) {
-      keys_.copyWhole(stage.keys, row, slot);
-      if constexpr (!kValuesInKeys) values_.copyWhole(stage.values, row, slot);
-    } else {
-      copyScattered(tile, stage);
-    }
-    if (++nextLane_ == kWarpSize) lookAhead(tile + kTeams);
-  }
-
+  // Whether a token that is needed had its row outside the cache.
   XQA_INLINE bool lostTokens() const { return anyLane(lostToken_); }
 
- private:
-  // Each lane finds one of the team's next 32 tiles, which keeps the block table's latency out of the main loop.
-  XQA_INLINE void lookAhead(int firstTile) {
-    const Cache& cache = problem_.cache;
-    const int tile = firstTile + laneIndex() * kTeams, token = piece_.tiles.firstToken(tile);
-    nextLane_ = 0;
-    row_ = -1;
-    if (tile >= piece_.endTile || !piece_.reach.allSee(token, kTileTokens)) return;
-    if (cache.addressing == Addressing::kIndirect) return;
+ protected:
+  XQA_INLINE TileCopier(const Problem& problem, const Piece& piece)
+      : problem_(problem),
+        piece_(piece),
+        keys_(problem.cache, piece.unit.kvHead),
+        values_(problem.cache, piece.unit.kvHead),
+        keyScales_(problem.cache, piece.unit.kvHead),
+        valueScales_(problem.cache, piece.unit.kvHead) {}
 
-    const Location location = locate(cache, piece_.unit.request.index, token);
-    if (location.isInside(cache) && location.slot + kTileTokens <= cache.slotsPerRow) row_ = location.row;
-    slot_ = location.slot;
-  }
-
-  XQA_INLINE void copyScattered(int tile, const Stage<1>& stage) {
-    const Request& request = piece_.unit.request;
-    const int token = piece_.tiles.firstToken(tile) + laneIndex() % kTileTokens;
-    Location location{-1, 0};
-    if (isNeeded<kHasDraftMask>(problem_, request, piece_.reach, token)) {
-      location = locate(problem_.cache, request.index, token);
-      if (!location.isInside(problem_.cache)) {
-        location.row = -1;
-        lostToken_ = true;
-      }
+  template <typename Tile>
+  XQA_INLINE void copyTile(const Stage<1>& stage, Tile tile) const {
+    keys_.copy(stage, tile);
+    keyScales_.copy(stage, tile);
+    if constexpr (!has(kValuesInKeys)) {
+      values_.copy(stage, tile);
+      valueScales_.copy(stage, tile);
     }
-    keys_.copyScattered(stage.keys, location.row, location.slot);
-    if constexpr (!kValuesInKeys) values_.copyScattered(stage.values, location.row, location.slot);
   }
+
+  XQA_INLINE Location find(int token) const {
+    return token == kNoToken ? Location{-1, 0} : locate<kOptions>(problem_.cache, piece_.request.index, token);
+  }
+
+  // Lane t gives the tile's token t. A token that no query needs turns into zeros without being read.
+  XQA_INLINE void copyTokens(const Stage<1>& stage, int token, Location location) {
+    const bool inside = location.isInside(problem_.cache);
+    lostToken_ |= token != kNoToken && !inside;
+    copyTile(stage, ScatteredTile{inside ? static_cast<int>(location.row) : -1, location.slot});
+  }
+
+  XQA_INLINE int ownPlace(int tile) const { return piece_.tiles.firstPlace(tile) + laneIndex() % kTileTokens; }
 
   const Problem& problem_;
   const Piece& piece_;
-  VectorCopier<kKeyBytes, Stage<1>::Keys> keys_;
-  VectorCopier<kValueBytes, Stage<1>::Values> values_;
-  int nextLane_, row_, slot_ = 0;  // a negative row: the tile is not whole
+
+ private:
+  VectorCopier<Keys> keys_;
+  VectorCopier<Values> values_;
+  ScaleCopier<Keys> keyScales_;
+  ScaleCopier<Values> valueScales_;
   bool lostToken_ = false;
+};
+
+// Nearly every tile is seen whole and lies in one block, and needs one address. The rest go token by token, which
+// serves any block size, wrap-around or beam.
+class RangeCopier : public TileCopier {
+ public:
+  XQA_INLINE RangeCopier(const Problem& problem, const Piece& piece, int firstTile) : TileCopier(problem, piece) {
+    lookAhead(firstTile);
+  }
+
+  // To be called before each copy, but for those that first fill the ring.
+  XQA_INLINE void keepAhead(int tile) {
+    if (nextLane_ == kWarpSize) lookAhead(tile);
+  }
+
+  XQA_INLINE void copy(int tile, const Stage<1>& stage) {
+    const WholeTile whole = shuffled(ahead_, nextLane_);
+    if (kept<int>(whole.row) >= 0) copyTile(stage, whole);
+    if (whole.row < 0) {
+      const int token = piece_.tokens.tokenAt<kOptions>(problem_, piece_.request, piece_.unit.kvHead, ownPlace(tile));
+      copyTokens(stage, token, find(token));
+    }
+    ++nextLane_;
+  }
+
+ private:
+  // Each lane finds one of the team's next 32 tiles.
+  XQA_INLINE void lookAhead(int firstTile) {
+    const Cache& cache = problem_.cache;
+    const int tile = firstTile + laneIndex() * kTeams, token = piece_.tiles.firstPlace(tile);
+    nextLane_ = 0;
+    ahead_ = {-1, 0};
+    if (tile >= piece_.endTile || !piece_.tokens.allSee(token, kTileTokens)) return;
+    if (cache.addressing == Addressing::kIndirect) return;
+    if (has(kSharedPrefix) && token < cache.sharedPrefix && token + kTileTokens > cache.sharedPrefix) return;
+
+    const Location location = locate<kOptions>(cache, piece_.request.index, token);
+    const bool whole = location.isInside(cache) && location.slot + kTileTokens <= cache.slotsPerRow;
+    ahead_ = {whole ? static_cast<int>(location.row) : -1, location.slot};
+  }
+
+  int nextLane_;
+  WholeTile ahead_;  // a negative row: the tile is not whole
+};
+
+// A listed token takes two trips to memory, for its entry and for its block. Each has a turn of the main loop to
+// arrive.
+class ListCopier : public TileCopier {
+ public:
+  XQA_INLINE ListCopier(const Problem& problem, const Piece& piece, int firstTile) : TileCopier(problem, piece) {
+    loadEntry(firstTile);
+    advance(firstTile);
+  }
+
+  XQA_INLINE void keepAhead(int) {}
+
+  XQA_INLINE void copy(int tile, const Stage<1>& stage) {
+    copyTokens(stage, token_, location_);
+    if (threadInTeam() < kTileTokens) stage.listedToken(threadInTeam()) = token_;
+    advance(tile + kTeams);
+  }
+
+ private:
+  XQA_INLINE void loadEntry(int tile) {
+    const int place = tile < piece_.endTile ? ownPlace(tile) : -1;
+    entry_ = piece_.tokens.entryAt(problem_, piece_.request, piece_.unit.kvHead, place);
+  }
+
+  XQA_INLINE void advance(int tile) {
+    token_ = piece_.tokens.tokenOf<kOptions>(problem_, piece_.request, entry_);
+    location_ = find(token_);
+    loadEntry(tile + kTeams);
+  }
+
+  StoredIndex entry_;
+  int token_;
+  Location location_;
 };
 
 }  // namespace xqa::detail

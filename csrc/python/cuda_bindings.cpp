@@ -85,8 +85,11 @@ void bindCuda(py::module_& module) {
   bindCubins(module);
   module.def("set_toolchain", &setPythonToolchain);
   module.def(
-      "set_tuning", [](int stages, int tileTokens, int blocksPerSM) { setTuning({stages, tileTokens, blocksPerSM}); },
-      py::kw_only(), "stages"_a = 0, "tile_tokens"_a = 0, "blocks_per_sm"_a = 0);
+      "set_tuning",
+      [](int stages, int tileTokens, int blocksPerSM, int shortestRun) {
+        setTuning({stages, tileTokens, blocksPerSM, shortestRun});
+      },
+      py::kw_only(), "stages"_a = 0, "tile_tokens"_a = 0, "blocks_per_sm"_a = 0, "shortest_run"_a = 0);
   module.def("driver_version", [] { return driver().cudaVersion(); });
   module.def("cuda_devices", &describeDevices);
   module.def("describe_nvrtc", &describeNvrtc);

@@ -1,55 +1,116 @@
-"""What the simulator counts for a decode call. As a script it prints the table of docs/gpu-kernels.md."""
+"""What the simulator and the disassembler count for a call. As a script it prints the tables of docs/gpu-kernels.md."""
 
 import ctypes
 import json
+import re
+import subprocess
 import tempfile
 from dataclasses import dataclass
+from importlib.metadata import files
 
 import torch
+from support.formats import FORMATS, FP8, Format
 from support.isolation import run_isolated, simulated
 
 import xqa
+from xqa import _C
 
-BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+BF16 = torch.bfloat16
 KERNELS = [("ampere", "sm_80"), ("ampere", "sm_90"), ("hopper", "sm_90")]
-LONG = {"seq_lens": [32768], "heads": 32, "kv_heads": 8}
-RAGGED = {"seq_lens": [65536] + [1024] * 31, "heads": 32, "kv_heads": 8}
+LLAMA = {"heads": 32, "kv_heads": 8}
+LATENT = {"kv_heads": 1, "dim": 576, "v_dim": 512}
+
+LONG = {"seq_lens": [32768], **LLAMA}
+RAGGED = {"seq_lens": [65536] + [1024] * 31, **LLAMA}
+SHORT = {"seq_lens": [1024], **LLAMA}
+PADDED = {"seq_lens": [1024] * 8 + [0] * 248, **LLAMA}
+PREFILL = {"seq_lens": [1536], "q_lens": [1536], **LLAMA}
+DECODES = {"seq_lens": [2048] * 31, **LLAMA}
+CHUNK = {"seq_lens": [2048], "q_lens": [16], **LLAMA}
+MIXED = {"seq_lens": [2048] * 32, "q_lens": [1] * 31 + [16], **LLAMA}
+SMALL_CALLS = {
+    "short": SHORT,
+    "short, FP8": {**SHORT, "form": Format(FP8)},
+    "short, group 8": {**SHORT, "heads": 64},
+    "short, group 8, FP8": {**SHORT, "heads": 64, "form": Format(FP8)},
+    "4 drafts": {"seq_lens": [4096], "q_lens": [4], **LLAMA},
+    "shard": {"seq_lens": [4096]},
+    "latent, 16 heads": {"seq_lens": [4096], "heads": 16, **LATENT},
+    "latent, 128 heads": {"seq_lens": [4096], "heads": 128, **LATENT},
+}
 
 
 @dataclass
 class Counts:
     launches: list
-    kv_bytes: int
+    kv_bytes: int  # with their scales, of the tokens that are seen
+
+    def named(self, *parts):
+        return [launch for launch in self.launches if any(part in launch["kernel"] for part in parts)]
+
+    @property
+    def attention(self):
+        (launch,) = self.named("ampere", "hopper")
+        return launch
 
     def total(self, field):
         return sum(launch[field] for launch in self.launches)
 
     @property
-    def block_bytes(self):
-        return self.launches[0]["block_read_bytes"]
+    def instructions(self):
+        return self.total("warp_instructions")
 
     @property
     def bytes_read_per_kv_byte(self):
         return self.total("global_read_bytes") / self.kv_bytes
 
     @property
-    def busiest_over_mean(self):
-        return max(self.block_bytes) * len(self.block_bytes) / sum(self.block_bytes)
+    def blocks_at_work(self):
+        return sum(copied > 0 for copied in self.attention["block_copied_bytes"])
+
+    def busiest_over_mean(self, field):
+        """Idle blocks count towards the mean."""
+        return max(self.attention[field]) * len(self.attention[field]) / sum(self.attention[field])
 
     def instructions_per_kib_beyond(self, shorter):
-        instructions = self.total("warp_instructions") - shorter.total("warp_instructions")
-        return 1024 * instructions / (self.kv_bytes - shorter.kv_bytes)
+        return 1024 * (self.instructions - shorter.instructions) / (self.kv_bytes - shorter.kv_bytes)
 
 
-def _count_here(seq_lens, heads=8, kv_heads=1, q_lens=None, storage=BF16, **options):
-    """bf16 queries, dim 128 and shuffled 16-token blocks. The counts do not need the blocks to be distinct."""
+def _pool(form, kv_heads, dim, layout):
+    """64 blocks of ones, and their scales."""
+    shape = (64, 16, kv_heads) if layout == "NHD" else (64, kv_heads, 16)
+    storage = form.storage or BF16
+    if "float4" in str(storage):
+        stored = torch.full((*shape, dim // 2), 0x22, dtype=torch.uint8).view(storage)
+    else:
+        stored = torch.ones(*shape, dim).to(storage)
+    return stored, form.scale and torch.ones(*shape, dim // (form.group or dim)).to(form.scale)
+
+
+def _count_here(
+    seq_lens, heads=8, kv_heads=1, q_lens=None, dim=128, v_dim=None, form=None, v_form=None, layout="NHD", **options
+):
+    """bf16 queries and shuffled 16-token blocks, which need not be distinct. With `v_dim` alone, V lies in K."""
     torch.manual_seed(0)
-    k, v = torch.randn(2, 64, 16, kv_heads, 128).to(storage)
+    form = form or Format(BF16)
+    k, k_scales = _pool(form, kv_heads, dim, layout)
+    values_in_keys = v_dim and not v_form
+    v, v_scales = (k[..., :v_dim], None) if values_in_keys else _pool(v_form or form, kv_heads, v_dim or dim, layout)
     table = torch.randint(64, (len(seq_lens), -(-max(seq_lens) // 16)), dtype=torch.int32)
-    q = torch.randn(sum(q_lens) if q_lens else len(seq_lens), heads, 128, dtype=BF16)
+    kv = xqa.KVBlockArray(k, v, table, layout=layout, k_token_scales=k_scales, v_token_scales=v_scales)
+
+    tokens = sum(q_lens) if q_lens else len(seq_lens)
+    q = torch.randn(tokens, heads, dim, dtype=BF16)
     if q_lens:
         options |= {"cu_seqlens_q": torch.tensor([0, *q_lens]).cumsum(0), "max_q_len": max(q_lens)}
-    kv = xqa.KVBlockArray(k, v, table, layout="NHD")
+    if options.pop("with_qv", False):
+        options["qv"] = torch.randn(tokens, heads, v_dim, dtype=BF16)
+    if options.pop("with_rope", False):
+        new, angles = torch.randn(tokens, kv_heads, dim, dtype=BF16), torch.randn(max(seq_lens), dim // 2)
+        options |= {"k": new, "v": new, "rope": xqa.Rope(angles.cos(), angles.sin())}
+    listed = options.pop("listed", None)
+    if listed:
+        options["token_indices"] = torch.stack([torch.randperm(length)[:listed] for length in seq_lens]).int()
 
     driver = ctypes.CDLL("libcuda.so.1")
     with tempfile.NamedTemporaryFile("r") as report:
@@ -57,8 +118,11 @@ def _count_here(seq_lens, heads=8, kv_heads=1, q_lens=None, storage=BF16, **opti
         xqa.decode_attention(q, kv, torch.tensor(seq_lens, dtype=torch.int32), impl="jit", **options)
         driver.ptxsimSetReport(None)
         launches = [json.loads(line) for line in report]
-    visible = sum(min(length, options.get("window", length)) for length in seq_lens)
-    return Counts(launches, visible * kv_heads * 2 * 128 * storage.itemsize)
+
+    reach = listed or options.get("window") or options.get("chunk") or max(seq_lens)
+    seen = sum(min(length, reach) for length in seq_lens) - options.get("shared_prefix", 0) * (len(seq_lens) - 1)
+    stored = [tensor for tensor in (k, k_scales, None if values_in_keys else v, v_scales) if tensor is not None]
+    return Counts(launches, seen * sum(tensor.nbytes for tensor in stored) // (64 * 16))
 
 
 def _count_all_here(calls):
@@ -69,33 +133,82 @@ def count(kernel, *calls):
     """A Counts for each call, which is a dict of `_count_here`'s arguments."""
     kind, arch = kernel
     counts = run_isolated(_count_all_here, calls, env={**simulated("--arch", arch), "XQA_KERNEL": kind})
-    assert all(kind in each.launches[0]["kernel"] for each in counts)
+    assert all(each.named(kind) == each.named("ampere", "hopper") for each in counts)
     return counts
 
 
-def one_and_two_thousand_tokens(kernel, storage):
-    """Eight query heads for each of eight KV heads."""
-    return count(kernel, *({"seq_lens": [n], "heads": 64, "kv_heads": 8, "storage": storage} for n in (1024, 2048)))
+def further_tokens(kernel, length, **call):
+    """Counts for one request of `length` tokens, and for one of twice that."""
+    return count(kernel, *({"heads": 64, "kv_heads": 8, **call, "seq_lens": [n]} for n in (length, 2 * length)))
+
+
+def instructions_per_token(kernel, form):
+    shorter, longer = further_tokens(kernel, 8192, form=form, layout="HND")
+    return (longer.instructions - shorter.instructions) / (8 * 8192), longer.bytes_read_per_kv_byte
+
+
+def machine_instructions_before_first_copy(name):
+    """In the listing of a kernel for sm_90, whichever branches a call takes."""
+    (spec,) = (spec for spec in _C.precompiled_specs(90) if spec.name == name)
+    (disassembler,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(_C.jit_compile(spec).cubin.image)
+        cubin.flush()
+        listing = subprocess.run([disassembler, "-c", cubin.name], check=True, capture_output=True, text=True).stdout
+    instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*)", listing, re.MULTILINE)
+    return next(index for index, text in enumerate(instructions) if "LDGSTS" in text or "UTMALDG" in text)
+
+
+def matrix_loads_per_latent_tile(kernel):
+    (counts,) = count(kernel, {"seq_lens": [1024], "heads": 128, **LATENT})
+    return counts.attention["opcodes"].get("ldmatrix", 0) / (2 * 1024 // 16)
+
+
+def print_large_calls(kernel):
+    for storage in (BF16, FP8):
+        shorter, longer = further_tokens(kernel, 1024, form=Format(storage))
+        half, whole = further_tokens(kernel, 32768, form=Format(storage))
+        print(
+            f"  {storage}: {longer.instructions_per_kib_beyond(shorter):.1f} instructions per KiB from 1k to 2k,"
+            f" {whole.instructions_per_kib_beyond(half):.1f} from 32k to 64k; {whole.total('shared_bank_conflicts')} conflicts"
+        )
+    calls = {"32 MB": {"seq_lens": [8192], "heads": 64, "kv_heads": 8}, "long": LONG, "ragged": RAGGED}
+    for name, counts in zip(calls, count(kernel, *calls.values()), strict=True):
+        print(
+            f"  {name}: {counts.blocks_at_work} blocks, busiest {counts.busiest_over_mean('block_read_bytes'):.3f};"
+            f" {counts.bytes_read_per_kv_byte:.3f} x KV read"
+        )
+
+
+def print_serving_calls(kernel):
+    small = count(kernel, *SMALL_CALLS.values())
+    for name, counts in zip(SMALL_CALLS, small, strict=True):
+        print(f"  {name}: {counts.blocks_at_work} blocks; merge in {counts.launches[-1]['round_trips']} round trips")
+    short = small[0].attention
+    before = machine_instructions_before_first_copy(short["kernel"])
+    print(f"  before the first copy: {short['round_trips_before_first_copy']} round trips, {before} instructions")
+    for name, counts in zip(("padded", "prefill"), count(kernel, PADDED, PREFILL), strict=True):
+        by_bytes, by_work = map(counts.busiest_over_mean, ("block_read_bytes", "block_warp_instructions"))
+        print(f"  {name}: busiest {by_bytes:.3f} by bytes, {by_work:.3f} by instructions")
+    mixed, decodes, chunk = (counts.instructions for counts in count(kernel, MIXED, DECODES, CHUNK))
+    print(f"  mixed: {mixed / (decodes + chunk):.3f} x its parts")
+    print(f"  latent: {matrix_loads_per_latent_tile(kernel):.0f} ldmatrix for each tile")
+
+
+def print_formats(kernel):
+    for name, form in {"bf16": Format(BF16), "fp8": Format(FP8), **FORMATS}.items():
+        instructions, read = instructions_per_token(kernel, form)
+        print(f"  {name}: {instructions:.1f} instructions for each token; {read:.3f} x KV read")
 
 
 def main():
     for kernel in KERNELS:
-        print(*kernel)
-        for storage in (BF16, FP8):
-            shorter, longer = one_and_two_thousand_tokens(kernel, storage)
-            whole, half = count(
-                kernel, *({**LONG, "heads": 64, "seq_lens": [n], "storage": storage} for n in (65536, 32768))
-            )
-            print(
-                f"  {storage}: {longer.instructions_per_kib_beyond(shorter):.1f} instructions per KiB from 1k to 2k,"
-                f" {whole.instructions_per_kib_beyond(half):.1f} from 32k to 64k;"
-                f" {longer.bytes_read_per_kv_byte:.3f} x KV read; {longer.total('shared_bank_conflicts')} conflicts"
-            )
-        for name, counts in zip(("long", "ragged"), count(kernel, LONG, RAGGED), strict=True):
-            print(
-                f"  {name}: {len(counts.block_bytes)} blocks, busiest {counts.busiest_over_mean:.3f} x the mean;"
-                f" {counts.bytes_read_per_kv_byte:.3f} x KV read"
-            )
+        print(*kernel, flush=True)
+        print_large_calls(kernel)
+        if "sm_90" in kernel:
+            print_serving_calls(kernel)
+    print("formats")
+    print_formats(("ampere", "sm_90"))
 
 
 if __name__ == "__main__":

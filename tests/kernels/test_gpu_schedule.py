@@ -7,6 +7,7 @@ from support import FP8, Problem, assert_means, ramp_cache, zero_queries
 import xqa
 
 HALF = torch.float16
+LATENT = {"kv_heads": 1, "dim": 576, "v_dim": 512, "values_in_keys": True}
 
 CASES = {
     "a unit in more parts than the merge has in flight": {"seq_lens": (9000,), "heads": 2, "kv_heads": 1},
@@ -25,9 +26,22 @@ CASES = {
     "a prefill beside decodes": {"seq_lens": (300, 150, 40), "q_lens": (1, 70, 1), "dim": 128},
     "a tree of 64 rows": {"seq_lens": (150, 16), "q_lens": 16, "dtype": HALF, "draft_mask": "any", "window": 40},
     "wide rows in many parts": {"seq_lens": (2700,), "heads": 16, "kv_heads": 1, "dim": 256, "sinks": True},
-    "rows that leave in several rounds": {
-        **{"seq_lens": (90,), "heads": 30, "kv_heads": 1, "dim": 576, "v_dim": 512, "values_in_keys": True}
+    "rows that leave in several rounds": {"seq_lens": (90,), "heads": 30, **LATENT},
+    "long units that stay whole, on a grid of just so many blocks": {
+        "seq_lens": (300,),
+        "q_lens": 9,
+        "batch_invariant": True,
     },
+    "rounds of padding around the work": {"seq_lens": (0,) * 70 + (400, 33) + (0,) * 70 + (90,) + (0,) * 40},
+    "more rounds than a warp has lanes": {"seq_lens": (0, 0, 0, 0, 2) * 220 + (300,), "heads": 1, "kv_heads": 1},
+    "a prefill whose units are cut": {"seq_lens": (700,), "q_lens": 300, "heads": 1, "kv_heads": 1},
+    "drafts beside a chunk": {"seq_lens": (300, 150, 40, 99), "q_lens": (3, 3, 40, 3), "dim": 128, "padding_tokens": 2},
+    "64 latent rows, split": {"seq_lens": (37, 600), "heads": 128, **LATENT},
+    "latent rows that do not fill their tile": {"seq_lens": (300, 50), "q_lens": (1, 3), "heads": 16, **LATENT},
+    "32 latent rows with a window": {"seq_lens": (400,), "heads": 32, "dtype": HALF, "window": 200, **LATENT},
+    "64 latent rows over 8 bits": {"seq_lens": (200,), "heads": 64, "kv_dtype": FP8, **LATENT},
+    "more query channels than 32 rows have registers for": {"seq_lens": (70,), "heads": 64, "qv": True, **LATENT},
+    "a slice past the last channel": {"seq_lens": (100,), "dim": 328, "v_dim": 264},
     "an 8-bit cache, split": {"seq_lens": (2500,), "kv_heads": 1, "dim": 128, "kv_dtype": FP8},
 }
 
@@ -76,3 +90,13 @@ def test_every_8_bit_code_is_read_exactly(target, dtype):
     out, lse = target.decode(q, kv, [1] * 4, scale=1.0, return_lse=True)
     assert torch.equal(out.cpu().float(), codes.float().view(4, 1, 64).expand(-1, 64, -1))
     torch.testing.assert_close(lse.cpu(), codes.float().view(4, 64), rtol=1e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("side", ["k", "v"])
+def test_a_stored_fp8_nan_shows_in_its_own_head_alone(target, side, code):
+    cache = {name: torch.full((1, 40, 2, 64), 448.0).to(FP8) for name in "kv"}
+    cache[side].view(torch.uint8)[0, 21, 1, 37] = code
+    kv = xqa.KVLinearBuffer(target.put(cache["k"]), target.put(cache["v"]), layout="NHD")
+    out = target.decode(torch.zeros(1, 2, 64, dtype=HALF), kv, [40]).cpu()
+    assert (out[0, 0] == 448).all() and out[0, 1, 37].isnan()
