@@ -24,7 +24,7 @@ def test_blocks(xqa_calls):
 
 def test_compat(xqa_calls):
     run_examples("docs/compat.md")
-    assert len(xqa_calls) == 2
+    assert len(xqa_calls) == 3
 
 
 def test_distributed_on_two_ranks():
