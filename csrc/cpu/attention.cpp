@@ -125,7 +125,7 @@ void Attention::listRows(const Schedule& schedule, const DivisibleTask& task, Ro
 
 void Attention::loadQueries(const Task& task, Scratch& scratch) const {
   const int stride = queryStride(problem_);
-  if (problem_.dim % kChannelStep != 0 || problem_.valueDim % kChannelStep != 0 || task.rows != task.paddedRows()) {
+  if (problem_.dim % kChannelStep != 0 || problem_.valueDim % kChannelStep != 0) {
     std::fill_n(scratch.queries, task.heads * task.paddedRows() * stride, 0.F);
   }
   for (int index = 0; index < task.rows; ++index) {

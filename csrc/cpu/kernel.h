@@ -15,12 +15,12 @@ constexpr int kTileTokens = 64;  // the most tokens between two updates of the s
 constexpr int kBlockTokens = 8;  // the products take tokens in multiples of this
 constexpr int kQuad = 4;         // rows that share a vector
 constexpr int kMaxRowsPerHead = 64;
-constexpr int kMaxRows = 128;     // of all of a task's heads
+constexpr int kMaxRows = 256;     // of all of a task's heads
 constexpr int kChannelStep = 64;  // the most channels widened at once: rows in scratch memory are padded to it
 constexpr int kScaleStep = 16;    // groups of channels are multiples of this
-constexpr int kQueryFloats = kMaxRows * kMaxHeadDim;
+constexpr int kRowFloats = 128 * kMaxHeadDim;  // the most that a task's queries fill, and its results
 constexpr int kMaxRanges = 1024, kMaxPages = 768;
-static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kQueryFloats);
+static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kRowFloats);
 
 XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
 
@@ -67,12 +67,12 @@ struct Range {
 
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
-  // The kernel's input. The queries are [heads, paddedRows, queryStride], zero-padded, and include the factors of a
+  // The kernel's input. The queries are [heads, paddedRows, queryStride], with zeros past their dims, and include the factors of a
   // cache that has one for each channel.
-  float queries[kQueryFloats];
+  float queries[kRowFloats];
   Row rows[kMaxRowsPerHead];
 
-  alignas(kCacheLine) float packedQueries[kQueryFloats];
+  alignas(kCacheLine) float packedQueries[kRowFloats];
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];

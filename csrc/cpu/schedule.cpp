@@ -30,7 +30,7 @@ bool headsSideBySide(const Problem& problem) { return headStride(problem) <= 2 *
 // reads whole pages of memory, and whole lines of the page table.
 int headsPerTask(const Problem& problem, int paddedRows, int threads) {
   if (headStride(problem) > kBandBytes || (listsTokens(problem) && problem.tokenLists.headStride != 0)) return 1;
-  const int mostRows = lesser(kMaxRows, kQueryFloats / queryStride(problem));
+  const int mostRows = lesser(kMaxRows, kRowFloats / greater(queryStride(problem), padded(problem.valueDim)));
   Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, mostRows / paddedRows);
   // Sharing out heads is cheaper than merging. Side by side, though, the band sets the tile and with it the rounding.
   if (!headsSideBySide(problem)) most = lesser(most, ceilDiv<Int64>(Int64{problem.batch} * problem.kvHeads, threads));

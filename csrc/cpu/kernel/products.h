@@ -87,18 +87,19 @@ struct Products {
     }
   }
 
-  // Adds kVectors * kLanes channels for one quad. `values(token, vectors)` loads them for the tokens of one word.
-  template <int kVectors, typename Values>
+  // Adds kVectors * kLanes channels for a quad's first kRows rows. `values(token, vectors)` loads them for the tokens
+  // of one word.
+  template <int kRows, int kVectors, typename Values>
   static XQA_INLINE void weigh(const Values& values, const Stretch& stretch, unsigned channel, int quad, const Sums& to,
                                Prefetcher& prefetcher) {
     const char* weights = to.weights + quad * kQuadScores * kOperandBytes;
-    Floats sums[kQuad][kVectors] = {};
+    Floats sums[kRows][kVectors] = {};
     for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
       prefetcher.advance(kBlockTokens / kPerWord * kQuad * kVectors);
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
         Floats vectors[kVectors];
         values(block + token, vectors);
-        XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
+        XQA_UNROLL for (int row = 0; row < kRows; ++row) {
           const Int64 index = block * kQuad + token / kSpan * kLanes + row * kSpan + token % kSpan;
           const Floats weight = Math::splat(weights + index * kOperandBytes);
           XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
@@ -110,7 +111,7 @@ struct Products {
     float* out = to.out + quad * kQuad * to.stride + channel;
     const Int64 stride = to.stride;
     const float* decay = to.decay + quad * kLanes;
-    XQA_UNROLL for (int row = 0; row < kQuad; ++row, out += stride) {
+    XQA_UNROLL for (int row = 0; row < kRows; ++row, out += stride) {
       const Floats factor = Math::splat(decay + row * kSpan);
       XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
         store(out + vector * kLanes, Math::fma(load<Floats>(out + vector * kLanes), factor, sums[row][vector]));
@@ -123,9 +124,9 @@ struct Products {
     for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes, staged += kSlab * kLanes) {
       for (int quad = 0; quad < to.quads; ++quad) {
         if (stretch.end - channel >= kSlab * kLanes) {
-          weigh<kSlab>(StagedValues<kSlab>{staged}, stretch, channel, quad, to, prefetcher);
+          weigh<kQuad, kSlab>(StagedValues<kSlab>{staged}, stretch, channel, quad, to, prefetcher);
         } else {
-          weigh<2>(StagedValues<2>{staged}, stretch, channel, quad, to, prefetcher);
+          weigh<kQuad, 2>(StagedValues<2>{staged}, stretch, channel, quad, to, prefetcher);
         }
       }
     }
@@ -147,7 +148,7 @@ template <typename Math, Element kType, typename Reader>
 struct ProductsOf : Products<Math> {
   using P = Products<Math>;
   using Floats = typename Math::Floats;
-  using P::kLanes, P::kPerWord, P::kSlab, P::kSpan, P::kVectorChannels;
+  using P::kLanes, P::kPerWord, P::kSpan, P::kVectorChannels;
   static constexpr int kVectors = Reader::kVectors, kChannels = kVectors * kVectorChannels;
   static_assert(kChannelStep % kChannels == 0 && kChannels % (2 * kLanes) == 0);
 
@@ -162,22 +163,23 @@ struct ProductsOf : Products<Math> {
   }
 
   // For a block of keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
-  // span `s` is that of row `s ^ j`.
+  // span `s` is that of row `s ^ j`. A row that is alone needs one, and its scores fill the quad.
+  template <int kRows>
   static void score(const Stretch& shared, unsigned block, const float* queries, const Scores& to,
                     Prefetcher& prefetcher) {
-    constexpr int kTokens = P::kSums / kQuad;
+    constexpr int kTokens = kRows == 1 ? kQuad : P::kSums / kQuad;
     const Stretch stretch = shared;
 #pragma GCC unroll 1
     for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
-      prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * P::kSums);
-      Floats sums[kTokens][kQuad] = {};
+      prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kTokens * kQuad);
+      Floats sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;
       do {
         Floats keys[kTokens][kVectors];
         XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, number, keys[token]);
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-          XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
-            const auto query = load<Floats>(queries + ((number * kVectors + vector) * kQuad + row) * kLanes);
+          XQA_UNROLL for (int row = 0; row < kRows; ++row) {
+            const auto query = load<Floats>(queries + ((number * kVectors + vector) * kRows + row) * kLanes);
             XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
               sums[token][row] = Math::multiplyAdd(query, keys[token][vector], sums[token][row]);
             }
@@ -185,7 +187,9 @@ struct ProductsOf : Products<Math> {
         }
       } while (++number != stretch.end / kChannels);
       Floats spans[kTokens];
-      XQA_UNROLL for (int token = 0; token < kTokens; ++token) spans[token] = P::V::gatherRows(sums[token]);
+      XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
+        spans[token] = P::V::template gatherRows<kRows>(sums[token]);
+      }
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) P::put(to, first + token, spans + token);
     }
   }
@@ -219,18 +223,21 @@ struct ProductsOf : Products<Math> {
     }
   };
 
+  template <int kRows>
   static void weigh(const Stretch& shared, const Sums& to, Prefetcher& prefetcher) {
-    constexpr int kLeast = kChannels / kLanes;
+    constexpr int kLeast = kChannels / kLanes, kMost = lesser(P::kSums / kRows, kChannelStep / kLanes);
     const Stretch stretch = shared;
-    for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes) {
+    for (unsigned channel = stretch.first; channel < stretch.end;) {
+      const bool most = kLeast == kMost || stretch.end - channel >= kMost * kLanes;
+      const Int64 number = channel / kChannels;
       for (int quad = 0; quad < to.quads; ++quad) {
-        if (kLeast == kSlab || stretch.end - channel >= kSlab * kLanes) {
-          P::template weigh<kSlab>(Values<kSlab>{stretch, channel / kChannels}, stretch, channel, quad, to, prefetcher);
+        if (most) {
+          P::template weigh<kRows, kMost>(Values<kMost>{stretch, number}, stretch, channel, quad, to, prefetcher);
         } else {
-          P::template weigh<kLeast>(Values<kLeast>{stretch, channel / kChannels}, stretch, channel, quad, to,
-                                    prefetcher);
+          P::template weigh<kRows, kLeast>(Values<kLeast>{stretch, number}, stretch, channel, quad, to, prefetcher);
         }
       }
+      channel += (most ? kMost : kLeast) * kLanes;
     }
   }
 
@@ -250,14 +257,14 @@ struct ProductsOf : Products<Math> {
   }
 
   // Gives a row of queries the order of the operands.
-  static void arrange(float* channels, int count) {
-    for (int index = 0; index < count; index += 2 * kLanes) P::V::template reorder<Arranged>(channels + index);
+  static void arrange(const float* from, int count, float* to) {
+    for (int index = 0; index < count; index += 2 * kLanes) P::V::template reorder<Arranged>(from + index, to + index);
   }
 
   // Gives rows of sums the order and the size of the real values.
   static void restore(float* channels, int count) {
     for (int index = 0; index < count; index += 2 * kLanes) {
-      P::V::template reorder<Restored>(channels + index);
+      P::V::template reorder<Restored>(channels + index, channels + index);
       for (int lane = index; lane < index + 2 * kLanes; ++lane) channels[lane] *= Reader::kFactor;
     }
   }

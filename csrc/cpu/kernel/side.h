@@ -12,17 +12,17 @@ template <typename Math>
 struct Loops {
   int channels, mostQuads;
   float factor;
-  bool isOperand;
+  bool isOperand, forOneRow;
   Scaling scaling;
   const void* table;
   void (*score)(const Stretch&, unsigned block, const float* queries, const Scores&, Prefetcher&);
   void (*weigh)(const Stretch&, const Sums&, Prefetcher&);
   void (*stageKeys)(const Stretch&, unsigned block, float* staged, Prefetcher&);
   void (*stageValues)(const Stretch&, float* staged, Prefetcher&);
-  void (*arrange)(float*, int);
+  void (*arrange)(const float*, int, float*);  // this and the next are null if they would do nothing
   void (*restore)(float*, int);
 
-  static Loops of(const CacheTensor& tensor, int dim) {
+  static Loops of(const CacheTensor& tensor, int dim, int rows) {
     const TokenScales& scales = tensor.tokenScales;
     return withFormat(tensor.type, [&](auto format) {
       constexpr Element kType = decltype(format)::kType;
@@ -31,19 +31,19 @@ struct Loops {
       if constexpr (kTraits.bits == 4) {
         if (scaled && scales.type != Element::kFloat32) {
           const bool per32 = scales.group == 32 && scales.groupStride == 1;
-          return per32 ? of<kType, Scaling::kBytePer32>(scales.type) : of<kType, Scaling::kBytePer16>(scales.type);
+          return per32 ? of<kType, Scaling::kBytePer32>(scales.type, rows) : of<kType, Scaling::kBytePer16>(scales.type, rows);
         }
       }
       if constexpr (kTraits.isNarrow()) {
-        if (scaled) return of<kType, Scaling::kFloats>(scales.type);
+        if (scaled) return of<kType, Scaling::kFloats>(scales.type, rows);
       }
-      return of<kType, Scaling::kNone>(scales.type);
+      return of<kType, Scaling::kNone>(scales.type, rows);
     });
   }
 
  private:
   template <Element kType, Scaling kScaling>
-  static Loops of(Element scaleType) {
+  static Loops of(Element scaleType, int rows) {
     using Reader = decltype(Math::template reader<kType, kScaling>());
     Loops loops{};
     if constexpr (!std::is_void_v<Reader>) {
@@ -55,13 +55,18 @@ struct Loops {
       loops.scaling = Reader::kScaling;
       loops.table = Reader::table(scaleType);
       if constexpr (Reader::kMostQuads > 0) {
-        loops.score = P::score;
-        loops.weigh = P::weigh;
+        loops.score = P::template score<kQuad>;
+        loops.weigh = P::template weigh<kQuad>;
+      }
+      if constexpr (Reader::kMostQuads > 0 && kScaling == Scaling::kNone) {
+        loops.forOneRow = rows == 1;
+        if (loops.forOneRow) loops.score = P::template score<1>;
+        if (loops.forOneRow) loops.weigh = P::template weigh<1>;
       }
       loops.stageKeys = P::stageKeys;
       loops.stageValues = P::stageValues;
       if constexpr (!Reader::kInOrder) loops.arrange = P::arrange;
-      loops.restore = P::restore;
+      if constexpr (!Reader::kInOrder || Reader::kFactor != 1 || P::kPerWord > 1) loops.restore = P::restore;
     }
     return loops;
   }
@@ -83,7 +88,7 @@ class Side {
       : tensor_(tensor),
         task_(task),
         scratch_(scratch),
-        loops_(Loops<Math>::of(tensor, dim)),
+        loops_(Loops<Math>::of(tensor, dim, task.rows)),
         traits_(traitsOf(tensor.type)),
         dim_(dim),
         quads_(task.quads()),
@@ -104,22 +109,23 @@ class Side {
   void packQueries(int stride, int offset) {
     const int dim = padded(dim_), spans = dim / P::kSpanChannels;
     queries_ = scratch_.packedQueries + task_.heads * task_.paddedRows() * offset / kPerWord;
-    for (int row = 0; row < task_.heads * task_.paddedRows(); ++row) {
-      alignas(kCacheLine) float channels[kMaxHeadDim];
-      __builtin_memcpy(channels, scratch_.queries + row * stride + offset, dim * sizeof(float));
-      if (loops_.arrange != nullptr) loops_.arrange(channels, dim);
-      char* operands = reinterpret_cast<char*>(channels);
-      for (int channel = 0; channel < dim; channel += 2 * kLanes) {
-        Math::storeOperands(operands + channel * P::kOperandBytes, load<Floats>(channels + channel),
-                            load<Floats>(channels + channel + kLanes));
-      }
+    const int rows = loops_.forOneRow ? 1 : task_.paddedRows();
+    for (int head = 0; head < task_.heads; ++head) {
+      for (int row = 0; row < rows; ++row) {
+        const int first = head * task_.paddedRows(), quad = row / kQuad, member = row % kQuad;
+        alignas(kCacheLine) char operands[kMaxHeadDim * P::kOperandBytes];
+        float* packed = queries_ + (first / kQuad + quad) * spans * kLanes;
+        const float* query = row < task_.rows ? scratch_.queries + (first + row) * stride + offset
+                                              : reinterpret_cast<const float*>(Tile::zeros());
+        makeOperands(query, loops_.forOneRow ? reinterpret_cast<char*>(packed) : operands);
+        if (loops_.forOneRow) continue;
 
-      const int quad = row / kQuad, member = row % kQuad, place = inRegisters_ ? 0 : quad % quads_ % 2;
-      const int together = !inRegisters_ && quad % quads_ - place + 1 < quads_ ? 2 : 1;
-      float* packed = queries_ + ((quad - place) * spans + place) * kLanes;
-      for (unsigned span = 0; span < static_cast<unsigned>(spans); ++span) {
-        const unsigned at = inRegisters_ ? (span ^ member) * kQuad + span % kQuad : span * together * kQuad + member;
-        __builtin_memcpy(packed + at * kSpan, operands + span * P::kSpanBytes, P::kSpanBytes);
+        const int together = inRegisters_ || quad == (quads_ & ~1) ? 1 : 2;
+        packed -= quad % together * (spans - 1) * kLanes;
+        for (int span = 0; span < spans; ++span) {
+          const int at = inRegisters_ ? (span ^ member) * kQuad + span % kQuad : span * together * kQuad + member;
+          __builtin_memcpy(packed + at * kSpan, operands + span * P::kSpanBytes, P::kSpanBytes);
+        }
       }
     }
   }
@@ -182,9 +188,23 @@ class Side {
   }
 
   // Makes real values of what `weigh` has added up, but for the tensor's factor.
-  XQA_INLINE void restore(float* out) const { loops_.restore(out, task_.heads * task_.paddedRows() * padded(dim_)); }
+  XQA_INLINE void restore(float* out) const {
+    for (int head = 0; loops_.restore != nullptr && head < task_.heads; ++head) {
+      loops_.restore(out + head * task_.paddedRows() * padded(dim_), task_.rows * padded(dim_));
+    }
+  }
 
  private:
+  XQA_INLINE void makeOperands(const float* query, char* operands) const {
+    alignas(kCacheLine) float arranged[kMaxHeadDim];
+    if (loops_.arrange != nullptr) loops_.arrange(query, padded(dim_), arranged);
+    const float* channels = loops_.arrange != nullptr ? arranged : query;
+    for (int channel = 0; channel < padded(dim_); channel += 2 * kLanes) {
+      Math::storeOperands(operands + channel * P::kOperandBytes, load<Floats>(channels + channel),
+                          load<Floats>(channels + channel + kLanes));
+    }
+  }
+
   XQA_INLINE int vectorBytes() const { return traits_.bytesFor(dim_); }
 
   // A stretch ends with each folded group. Channels past the last whole `step` are read from a zero-padded copy.

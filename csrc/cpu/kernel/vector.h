@@ -42,19 +42,20 @@ struct Vector {
     }
   }
 
-  // Span `r` becomes the sum over `j` of span `r ^ j` in `sums[j]`.
+  // Span `r` becomes the sum over `j` of span `r ^ j` in `sums[j % kCount]`.
+  template <int kCount>
   static XQA_INLINE Floats gatherRows(const Floats* sums) {
-    const Floats near = sums[0] + shuffle<Exchange<kSpan>>(sums[1], sums[1]);
-    const Floats far = sums[2] + shuffle<Exchange<kSpan>>(sums[3], sums[3]);
+    const Floats near = sums[0] + shuffle<Exchange<kSpan>>(sums[1 % kCount], sums[1 % kCount]);
+    const Floats far = sums[2 % kCount] + shuffle<Exchange<kSpan>>(sums[3 % kCount], sums[3 % kCount]);
     return near + shuffle<Exchange<2 * kSpan>>(far, far);
   }
 
   // Place `p` of 2 * kLanes floats takes the one at `Order::source(p)`.
   template <typename Order>
-  static XQA_INLINE void reorder(float* floats) {
-    const auto low = load<Floats>(floats), high = load<Floats>(floats + kLanes);
-    store(floats, shuffle<Order>(low, high));
-    store(floats + kLanes, shuffle<SecondHalf<Order>>(low, high));
+  static XQA_INLINE void reorder(const float* from, float* to) {
+    const auto low = load<Floats>(from), high = load<Floats>(from + kLanes);
+    store(to, shuffle<Order>(low, high));
+    store(to + kLanes, shuffle<SecondHalf<Order>>(low, high));
   }
 
   // Every lane becomes the largest of its span.
