@@ -87,10 +87,11 @@ void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piec
   const int results = problem_.batchInvariant ? parts : 1, partsEach = parts / results;
   const auto attend = [&](int result, const Partial& into) {
     const int part = piece.firstPart + result * partsEach;
+    if (task.tokens.size() == 0) return clear(task, into);
     kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + partsEach), scratch, into);
   };
   listRows(schedule, task, scratch.rows);
-  loadQueries(task, scratch);
+  if (task.tokens.size() > 0) loadQueries(task, scratch);
 
   if (piece.partial < 0) {
     const Partial total = partial(cutPartials_ + 2 * worker), next = partial(cutPartials_ + 2 * worker + 1);
@@ -148,6 +149,13 @@ void Attention::loadQueries(const Task& task, Scratch& scratch) const {
       multiplyByChannels(problem_.cache.v.factor, kvHead, problem_.valueDim, channels);
     }
   }
+}
+
+void Attention::clear(const Task& task, const Partial& total) const {
+  const int rows = task.heads * task.paddedRows();
+  std::fill_n(total.max, rows, std::numeric_limits<float>::lowest());
+  std::fill_n(total.sum, rows, 0.F);
+  std::fill_n(total.out, rows * outStride_, 0.F);
 }
 
 void Attention::mergeRow(const Partial& part, Int64 from, const Partial& total, int into) const {

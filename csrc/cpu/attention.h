@@ -21,6 +21,7 @@ class Attention {
   void runPiece(int worker, const Schedule& schedule, const Piece& piece);
   void listRows(const Schedule& schedule, const DivisibleTask& task, Row* rows) const;
   void loadQueries(const Task& task, Scratch& scratch) const;
+  void clear(const Task& task, const Partial& total) const;
   void mergeRow(const Partial& part, Int64 from, const Partial& total, int into) const;
   void merge(const Task& task, const Partial& part, const Partial& total) const;
   void finish(const Schedule& schedule, const DivisibleTask& task, const Row* rows, const Partial& total) const;

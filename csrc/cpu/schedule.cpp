@@ -104,7 +104,8 @@ void addRequest(const Problem& problem, const Request& request, int threads, Sch
 
   for (; task.firstRow < allRows; task.firstRow += task.rows) {
     const Int64 firstQuery = task.firstRow / problem.group;
-    const Int64 endRow = listsTokens(problem) ? (firstQuery + 1) * problem.group : allRows;
+    const Int64 endRow =
+        listsTokens(problem) && request.length > request.start ? (firstQuery + 1) * problem.group : allRows;
     task.rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, endRow - task.firstRow));
     task.tokens = TokenSet::of(problem, request, static_cast<int>(firstQuery),
                                static_cast<int>((task.firstRow + task.rows - 1) / problem.group));

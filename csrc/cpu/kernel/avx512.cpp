@@ -16,8 +16,9 @@ struct Avx512Widening : Avx512 {
     floats[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(bitCast<__m512i>(halves)));
     floats[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(bitCast<__m512i>(halves), 1));
   }
-  static XQA_INLINE Floats widenBytes(const char* from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  static XQA_INLINE void widenBytes(const char* from, Floats* floats) {
+    floats[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+    floats[1] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from + kLanes)));
   }
 
   template <Element kType>

@@ -11,6 +11,7 @@ struct Avx512 {
   using Ints = int __attribute__((vector_size(64)));
   using Shorts = uint16_t __attribute__((vector_size(64)));
   static constexpr int kLanes = 16, kRegisters = 32;
+  static constexpr bool kMultipliesByLane = false;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static XQA_INLINE Floats splat(const void* address) { return _mm512_set1_ps(load<float>(address)); }

@@ -22,6 +22,8 @@ struct Bytes : Reader {
       }
     }
   };
+  static constexpr bool kInOrder = false;
+  static constexpr int channelAt(int place) { return place % 32 / 8 * 16 + place / 32 * 8 + place % 8; }
   static const void* table(Element /*scaleType*/) {
     static const Table table;
     return &table;
@@ -29,8 +31,7 @@ struct Bytes : Reader {
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {
     constexpr bool kTwosComplement = kType == Element::kInt8;
     const Table& table = *static_cast<const Table*>(at.table);
-    // Ordered so that unpacking within 128-bit lanes leaves the channels in order.
-    const __m512i codes = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), load<__m512i>(at.data));
+    const auto codes = load<__m512i>(at.data);
     const __m512i magnitudes = kTwosComplement ? _mm512_abs_epi8(codes) : codes;
     const __m512i low = lookUp(table.low, magnitudes);
     __m512i high = lookUp(table.high, magnitudes);
@@ -76,16 +77,16 @@ struct Nibbles : TableReader<Entry<kType>, kScaling> {
   }
 };
 
-// Another reader's operands, which are in order, times token scales that leave them exact.
-template <typename Unscaled>
-struct ExactlyScaled : Unscaled {
+// With token scales that leave the operands exact. Each quarter of either vector is of one group.
+template <Element kType>
+struct ScaledBytes : Bytes<kType> {
   static constexpr Scaling kScaling = Scaling::kFloats;
   static constexpr int kMostQuads = 0;
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {
-    Unscaled::read(at, operands);
-    XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
-      const auto scale = [&](int group) { return Avx512::splat(at.floatScale(group * kScaleStep)); };
-      const Floats scales = _mm512_mask_mov_ps(scale(2 * vector), 0xff00, scale(2 * vector + 1));
+    Bytes<kType>::read(at, operands);
+    const __m512i groups = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+    const Floats scales = _mm512_permutexvar_ps(groups, Avx512::splatSpan(at.scales));
+    XQA_UNROLL for (int vector = 0; vector < 2; ++vector) {
       const auto pairs = bitCast<Avx512::Ints>(operands[vector]);
       const auto even = bitCast<__m512i>(bitCast<Floats>(pairs << 16) * scales);
       const auto odd = bitCast<__m512i>(bitCast<Floats>(pairs & ~0xffff) * scales);
@@ -108,7 +109,9 @@ struct BFloat16Math : Avx512 {
     mixed[0] = bitCast<Floats>(_mm512_unpacklo_epi16(first, second));
     mixed[1] = bitCast<Floats>(_mm512_unpackhi_epi16(first, second));
   }
-  static constexpr int mixedPlace(int place) { return place % 8 / 4 * kLanes + place / 8 * 4 + place % 4; }
+  static constexpr int mixedPlace(int place) {
+    return place / 32 * 32 + place % 8 / 4 * kLanes + place % 32 / 8 * 4 + place % 4;
+  }
 
   // fitsBFloat16 in isa.cpp keeps the rest away.
   template <Element kType, Scaling kScaling>
@@ -121,7 +124,7 @@ struct BFloat16Math : Avx512 {
     } else if constexpr (kTraits.bits == 4) {
       return Nibbles<kType, kScaling>{};
     } else if constexpr (kScaling != Scaling::kNone) {
-      return ExactlyScaled<Bytes<kType>>{};
+      return ScaledBytes<kType>{};
     } else {
       static_assert(kTraits.bits == 8);
       return Bytes<kType>{};

@@ -39,9 +39,10 @@ struct Products {
   static constexpr int kLanes = Math::kLanes, kSpan = kLanes / kQuad, kSpanBytes = kSpan * kWord;
   static constexpr int kOperandBytes = Format<Math::kOperand>::kTraits.bytesFor(1), kPerWord = kWord / kOperandBytes;
   static constexpr int kSpanChannels = kSpan * kPerWord, kVectorChannels = kLanes * kPerWord;
-  static constexpr int kSums = Math::kRegisters / 2;  // vectors that a product keeps in registers
-  static constexpr int kSlab = kSums / kQuad;         // vectors of each row's channels in one pass over a tile
-  static constexpr int kStagingWork = 3;  // multiplications that take as long as widening and storing a vector
+  static constexpr int kWeightSpan = greater(kSpan, kPerWord);  // a word of weights must be of one row
+  static constexpr int kSums = Math::kRegisters / 2;            // vectors that a product keeps in registers
+  static constexpr int kSlab = kSums / kQuad;  // vectors of each row's channels in one pass over a tile
+  static constexpr int kStagingWork = 3;       // multiplications that take as long as widening and storing a vector
 
   static XQA_INLINE void put(const Scores& to, unsigned token, const Floats* spans) {
     Floats scores = V::transposeSums(spans) * Math::splatSpan(to.factors + token);
@@ -51,8 +52,8 @@ struct Products {
 
   // For a block of keys that lie in memory as operands, and `quads` quads. The queries are [pair of quads][span][quad]
   // vectors, and each span of a key is broadcast against them, which leaves only a span's lanes to add up.
-  static void scoreOperands(const char* const* keys, const Stretch& stretch, unsigned token, const float* queries,
-                            int dim, int quads, Scores to, Prefetcher& prefetcher) {
+  XQA_APART static void scoreOperands(const char* const* keys, const Stretch& stretch, unsigned token,
+                                      const float* queries, int dim, int quads, Scores to, Prefetcher& prefetcher) {
     for (; quads >= 2; quads -= 2, queries += 2 * kQuad * dim / kPerWord, to.scores += 2 * kQuadScores) {
       for (int part = 0; part < kBlockTokens; part += kSums / 2) {
         scoreSpans<2, kSums / 2>(keys + part, stretch, token + part, queries, to, prefetcher);
@@ -87,6 +88,14 @@ struct Products {
     }
   }
 
+  static XQA_INLINE Floats addWeighted(const char* weights, int row, Floats values, Floats sum) {
+    if constexpr (Math::kMultipliesByLane) {
+      return Math::multiplyAddLane(load<Floats>(weights), row, values, sum);
+    } else {
+      return Math::multiplyAdd(Math::splat(weights + row * kWeightSpan * kOperandBytes), values, sum);
+    }
+  }
+
   // Adds kVectors * kLanes channels for a quad's first kRows rows. `values(token, vectors)` loads them for the tokens
   // of one word.
   template <int kRows, int kVectors, typename Values>
@@ -99,11 +108,10 @@ struct Products {
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
         Floats vectors[kVectors];
         values(block + token, vectors);
+        const Int64 first = (block + token / kWeightSpan * kWeightSpan) * kQuad + token % kWeightSpan;
         XQA_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Int64 index = block * kQuad + token / kSpan * kLanes + row * kSpan + token % kSpan;
-          const Floats weight = Math::splat(weights + index * kOperandBytes);
           XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            sums[row][vector] = Math::multiplyAdd(weight, vectors[vector], sums[row][vector]);
+            sums[row][vector] = addWeighted(weights + first * kOperandBytes, row, vectors[vector], sums[row][vector]);
           }
         }
       }
@@ -120,7 +128,8 @@ struct Products {
   }
 
   // For up to kChannelStep channels that ProductsOf::stageValues has left in `staged`.
-  static void weighStaged(const float* staged, const Stretch& stretch, const Sums& to, Prefetcher& prefetcher) {
+  XQA_APART static void weighStaged(const float* staged, const Stretch& stretch, const Sums& to,
+                                    Prefetcher& prefetcher) {
     for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes, staged += kSlab * kLanes) {
       for (int quad = 0; quad < to.quads; ++quad) {
         if (stretch.end - channel >= kSlab * kLanes) {
@@ -256,16 +265,20 @@ struct ProductsOf : Products<Math> {
     }
   }
 
+  using VectorsOfRead = std::make_integer_sequence<int, kChannels / kLanes>;
+
   // Gives a row of queries the order of the operands.
   static void arrange(const float* from, int count, float* to) {
-    for (int index = 0; index < count; index += 2 * kLanes) P::V::template reorder<Arranged>(from + index, to + index);
+    for (int index = 0; index < count; index += kChannels) {
+      P::V::template reorder<Arranged>(from + index, to + index, VectorsOfRead{});
+    }
   }
 
   // Gives rows of sums the order and the size of the real values.
   static void restore(float* channels, int count) {
-    for (int index = 0; index < count; index += 2 * kLanes) {
-      P::V::template reorder<Restored>(channels + index, channels + index);
-      for (int lane = index; lane < index + 2 * kLanes; ++lane) channels[lane] *= Reader::kFactor;
+    for (int index = 0; index < count; index += kChannels) {
+      P::V::template reorder<Restored>(channels + index, channels + index, VectorsOfRead{});
+      for (int lane = index; lane < index + kChannels; ++lane) channels[lane] *= Reader::kFactor;
     }
   }
 

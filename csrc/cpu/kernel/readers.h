@@ -5,8 +5,8 @@
 //   Shorts                       as many 16-bit lanes as fill a vector
 //   extendBytes(from)            that many signed bytes as Shorts
 //   widenHalves(shorts, floats)  float16 into two vectors
-//   widenBytes(from)             kLanes signed bytes as floats
-//   Nibbles<type>                a reader of any 4-bit format
+//   widenBytes(from, floats)     signed bytes into two vectors
+//   Nibbles<type, scaling>       a TableReader of any 4-bit format
 #pragma once
 
 #include "cpu/kernel/vector.h"
@@ -36,7 +36,7 @@ struct Reader {
   static constexpr bool kIsOperand = false;  // it only loads
   static constexpr Scaling kScaling = Scaling::kNone;
   static constexpr bool kInOrder = true;
-  // Which channel is at each place among the operands. The order repeats every 2 * kLanes.
+  // Which of a read's channels is at each place among its operands.
   static constexpr int channelAt(int place) { return place; }
   static XQA_INLINE const void* table(Element /*scaleType*/) { return nullptr; }
 };
@@ -79,6 +79,8 @@ struct TableReader : Reader {
 template <typename Math, int kCount>
 struct Operands : Reader {
   static constexpr int kVectors = kCount;
+  // A span of one word is not worth a load of its own.
+  static constexpr int kMostQuads = Math::kLanes == kQuad ? kMaxRowsPerHead / kQuad : 1;
   static constexpr bool kIsOperand = true;
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
@@ -132,8 +134,7 @@ struct ThroughFloat16 : Reader {
 template <typename Math>
 struct SignedBytes : Reader {
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
-    operands[0] = Math::widenBytes(at.data);
-    operands[1] = Math::widenBytes(at.data + Math::kLanes);
+    Math::widenBytes(at.data, operands);
   }
 };
 
@@ -165,7 +166,7 @@ struct Float32Math : Isa {
 
   // From a vector of each of the tokens that share a word, makes as many that are ready for the weights.
   static XQA_INLINE void mixTokens(const Floats* tokens, Floats* mixed) { mixed[0] = tokens[0]; }
-  // Where that puts the operand at each of 2 * kLanes places.
+  // Where that puts the operand at each place.
   static constexpr int mixedPlace(int place) { return place; }
 
   // A reader, or nothing for a format that these products are never given.

@@ -1,76 +1,9 @@
-// The keys or the values of a task: chooses their format's loops, and takes a tile through them.
+// The keys or the values of a task: takes each tile through their format's loops.
 #pragma once
 
-#include <type_traits>
-
-#include "cpu/kernel/products.h"
+#include "cpu/kernel/loops.h"
 
 namespace xqa::detail::cpu {
-
-// A reader's traits and loops, as run-time values. `Math` keeps each instruction set's copy apart.
-template <typename Math>
-struct Loops {
-  int channels, mostQuads;
-  float factor;
-  bool isOperand, forOneRow;
-  Scaling scaling;
-  const void* table;
-  void (*score)(const Stretch&, unsigned block, const float* queries, const Scores&, Prefetcher&);
-  void (*weigh)(const Stretch&, const Sums&, Prefetcher&);
-  void (*stageKeys)(const Stretch&, unsigned block, float* staged, Prefetcher&);
-  void (*stageValues)(const Stretch&, float* staged, Prefetcher&);
-  void (*arrange)(const float*, int, float*);  // this and the next are null if they would do nothing
-  void (*restore)(float*, int);
-
-  static Loops of(const CacheTensor& tensor, int dim, int rows) {
-    const TokenScales& scales = tensor.tokenScales;
-    return withFormat(tensor.type, [&](auto format) {
-      constexpr Element kType = decltype(format)::kType;
-      constexpr FormatTraits kTraits = Format<kType>::kTraits;
-      const bool scaled = scalesEachChannel(tensor, dim);
-      if constexpr (kTraits.bits == 4) {
-        if (scaled && scales.type != Element::kFloat32) {
-          const bool per32 = scales.group == 32 && scales.groupStride == 1;
-          return per32 ? of<kType, Scaling::kBytePer32>(scales.type, rows) : of<kType, Scaling::kBytePer16>(scales.type, rows);
-        }
-      }
-      if constexpr (kTraits.isNarrow()) {
-        if (scaled) return of<kType, Scaling::kFloats>(scales.type, rows);
-      }
-      return of<kType, Scaling::kNone>(scales.type, rows);
-    });
-  }
-
- private:
-  template <Element kType, Scaling kScaling>
-  static Loops of(Element scaleType, int rows) {
-    using Reader = decltype(Math::template reader<kType, kScaling>());
-    Loops loops{};
-    if constexpr (!std::is_void_v<Reader>) {
-      using P = ProductsOf<Math, kType, Reader>;
-      loops.channels = P::kChannels;
-      loops.mostQuads = Reader::kMostQuads;
-      loops.factor = Reader::kFactor;
-      loops.isOperand = Reader::kIsOperand;
-      loops.scaling = Reader::kScaling;
-      loops.table = Reader::table(scaleType);
-      if constexpr (Reader::kMostQuads > 0) {
-        loops.score = P::template score<kQuad>;
-        loops.weigh = P::template weigh<kQuad>;
-      }
-      if constexpr (Reader::kMostQuads > 0 && kScaling == Scaling::kNone) {
-        loops.forOneRow = rows == 1;
-        if (loops.forOneRow) loops.score = P::template score<1>;
-        if (loops.forOneRow) loops.weigh = P::template weigh<1>;
-      }
-      loops.stageKeys = P::stageKeys;
-      loops.stageValues = P::stageValues;
-      if constexpr (!Reader::kInOrder) loops.arrange = P::arrange;
-      if constexpr (!Reader::kInOrder || Reader::kFactor != 1 || P::kPerWord > 1) loops.restore = P::restore;
-    }
-    return loops;
-  }
-};
 
 template <typename Math>
 class Side {
@@ -297,6 +230,7 @@ class Side {
           low *= Math::splatSpan(factors_ + token);
           high *= Math::splatSpan(factors_ + token + kSpan);
         }
+        if constexpr (P::kWeightSpan > kSpan) P::V::interleave(low, high);
         Math::storeOperands(to + token * kQuad * P::kOperandBytes, low, high);
       }
     }

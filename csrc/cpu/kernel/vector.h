@@ -4,6 +4,7 @@
 //   fma(a, b, c)        a * b + c
 //   splat(address)      the 32-bit word there, in every lane
 //   splatSpan(address)  the kLanes / kQuad words there, once for each row of a quad
+//   kMultipliesByLane   whether it has four lanes and multiplyAddLane(a, lane, b, sum), which takes one word of `a`
 // readers.h lists what more it may supply.
 //
 // A vector of queries or scores holds a quad of rows, each in a span of kLanes / kQuad neighbouring lanes.
@@ -15,6 +16,7 @@
 #include "cpu/kernel.h"
 
 #define XQA_UNROLL _Pragma("GCC unroll 16")
+#define XQA_APART __attribute__((noinline))       // inlined, its loops would lose registers to the caller
 #define XQA_RARE __attribute__((cold, noinline))  // spares the compiler
 
 namespace xqa::detail::cpu {
@@ -50,12 +52,17 @@ struct Vector {
     return near + shuffle<Exchange<2 * kSpan>>(far, far);
   }
 
-  // Place `p` of 2 * kLanes floats takes the one at `Order::source(p)`.
-  template <typename Order>
-  static XQA_INLINE void reorder(const float* from, float* to) {
-    const auto low = load<Floats>(from), high = load<Floats>(from + kLanes);
-    store(to, shuffle<Order>(low, high));
-    store(to + kLanes, shuffle<SecondHalf<Order>>(low, high));
+  // Place `p` of two or four vectors takes the float at `Order::source(p)`.
+  template <typename Order, int... kVector>
+  static XQA_INLINE void reorder(const float* from, float* to, std::integer_sequence<int, kVector...> /*vectors*/) {
+    const Floats vectors[] = {load<Floats>(from + kVector * kLanes)...};
+    (store(to + kVector * kLanes, pick<From<Order, kVector * kLanes>>(vectors)), ...);
+  }
+
+  static XQA_INLINE void interleave(Floats& a, Floats& b) {
+    const Floats low = shuffle<Alternate>(a, b);
+    b = shuffle<From<Alternate, kLanes>>(a, b);
+    a = low;
   }
 
   // Every lane becomes the largest of its span.
@@ -117,10 +124,31 @@ struct Vector {
     static constexpr int source(int lane) { return lane ^ kDistance; }
   };
 
-  template <typename Order>
-  struct SecondHalf {
-    static constexpr int source(int lane) { return Order::source(kLanes + lane); }
+  struct Alternate {
+    static constexpr int source(int lane) { return lane / 2 + lane % 2 * kLanes; }
   };
+
+  template <typename Order, int kFirst>
+  struct From {
+    static constexpr int source(int lane) { return Order::source(kFirst + lane); }
+  };
+
+  template <typename Order>
+  struct WithinPair {
+    static constexpr int source(int lane) { return Order::source(lane) % (2 * kLanes); }
+  };
+
+  template <typename Order>
+  struct WhichPair {
+    static constexpr int source(int lane) { return Order::source(lane) / (2 * kLanes) * kLanes + lane; }
+  };
+
+  template <typename Order, int kCount>
+  static XQA_INLINE Floats pick(const Floats (&vectors)[kCount]) {
+    static_assert(kCount == 2 || kCount == 4);
+    return shuffle<WhichPair<Order>>(shuffle<WithinPair<Order>>(vectors[0], vectors[1]),
+                                     shuffle<WithinPair<Order>>(vectors[kCount - 2], vectors[kCount - 1]));
+  }
 
   template <typename Pattern, int... kLane>
   static XQA_INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
