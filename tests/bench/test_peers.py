@@ -9,13 +9,14 @@ import xqa
 from xqa._bench import measure, peers
 from xqa._bench.inputs import Inputs
 from xqa._bench.workloads import Workload
-from xqa.compat import flash_attn, flashinfer
+from xqa.compat import flash_attn, flash_attn_3, flash_mla, flashinfer
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
 DRAFTS = Workload("drafts", 8, 2, 64, (40, 40), q_len=3)
 MIXED = Workload("mixed", 8, 2, 64, (40, 40), q_len=(1, 5))
 LATENT = Workload("latent", 16, 1, 576, (70, 9), value_dim=512, latent=True)
+SPARSE = Workload("sparse", 16, 1, 576, (200, 70), value_dim=512, latent=True, listed=64)
 PREFIX = Workload("prefix", 8, 2, 64, (150, 140), shared_prefix=130)
 
 
@@ -40,6 +41,8 @@ STAND_INS = {
         BatchDecodeWithPagedKVCacheWrapper=PlannedDecode,
     ),
     "flash_attn": flash_attn,
+    "flash_attn_interface": flash_attn_3,
+    "flash_mla": flash_mla,
 }
 
 
@@ -53,13 +56,16 @@ def errors_of(contenders, workload, dtype=BF16):
     return errors
 
 
-@pytest.mark.parametrize(("workload", "count"), [(RAGGED, 11), (DRAFTS, 12), (MIXED, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("workload", "count"), [(RAGGED, 12), (DRAFTS, 14), (MIXED, 3), (LATENT, 2), (SPARSE, 1)], ids=str
+)
 def test_gpu_peers(workload, count, monkeypatch):
     monkeypatch.setattr(peers, "optional_module", STAND_INS.get)
     monkeypatch.setattr(peers.flashinfer, "workspace", lambda device, user: torch.zeros(8, dtype=torch.uint8))
-    errors = errors_of(
-        [each for each in peers.peers_on(torch.device("cuda"), BF16) if "cuDNN" not in each.name], workload
-    )
+    # PyTorch's fused CPU kernel, which stands in for its flash backend, wants values as wide as the keys.
+    left_out = ("cuDNN", "flash") if workload.latent else ("cuDNN",)
+    entrants = [each for each in peers.peers_on(torch.device("cuda"), BF16) if not each.library.endswith(left_out)]
+    errors = errors_of(entrants, workload)
     assert len(errors) == count
     assert max(errors.values()) < measure.TOLERANCE, errors
 
