@@ -1,5 +1,6 @@
 """`xqa bench`, on tiny shapes. Nothing here depends on a time."""
 
+import argparse
 import json
 import os
 import runpy
@@ -13,7 +14,7 @@ import torch
 
 import xqa
 from xqa import _C, _cli
-from xqa._bench import aims, command, contenders, floor, inputs, measure, report
+from xqa._bench import add_arguments, aims, command, contenders, floor, inputs, measure, report
 from xqa._bench.formats import CACHES, Format
 from xqa._bench.inputs import Inputs
 from xqa._bench.peers.flashinfer import FLASHINFER_XQA
@@ -260,10 +261,28 @@ def test_kernel_types_and_tunings_give_the_same_answer(impl, device):
     )
     given, compiled = Inputs(RAGGED, torch.device(device)), contenders.xqa_contender(CACHES["hnd"], BF16, impl)
     kernel_type, kernels = "hopper" if hopper else "ampere", set()
-    for tuning in (contenders.TUNINGS[0], contenders.TUNINGS[-1], {}):
+    for tuning in (contenders.TUNINGS[0], contenders.TUNINGS[-1]):
         contender = contenders.with_kernel(compiled, kernel_type, **tuning)
         with contender.setting():
             prepared = contender.prepare(given)
             assert given.error_of(prepared.call(), given.wide) < measure.TOLERANCE
         kernels.add(prepared.kernel)
     assert len(kernels) > 1 and all(kernel_type in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "flags", "count", "last"),
+    [
+        ((8, 0), "", 6, "paged 656-byte tokens"),
+        ((9, 0), "", 10, "paged FP8 hopper"),
+        ((9, 0), "--kernel-type hopper", 2, "paged FP8 hopper"),
+        ((9, 0), "--sweep", 96, "paged HND hopper shortest_run=64"),
+        ((12, 0), "--sweep --cache fp8", 48, "paged FP8 auto shortest_run=64"),
+    ],
+)
+def test_a_gpu_gets_rows_for_the_kernel_types_that_it_has(capability, flags, count, last, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    chosen = command.choose_contenders(parser.parse_args([*flags.split(), "--no-peers"]), torch.device("cuda"), BF16)
+    assert (len({each.name for each in chosen}), chosen[-1].variant) == (count, last)

@@ -23,8 +23,9 @@ BLOCK_SIZE = 16
 SPIN_SECONDS = 0.02
 
 # Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
-RING = {"stages": (2, 3, 4, 6), "tile_tokens": (32, 64, 128), "blocks_per_sm": (1, 2)}
+RING = {"stages": (2, 3, 4, 6, 8), "tile_tokens": (16, 32, 64, 128), "blocks_per_sm": (1, 2)}
 TUNINGS = [dict(zip(RING, values, strict=True)) for values in product(*RING.values())]
+TUNINGS += [{"shortest_run": tiles} for tiles in (1, 2, 4, 8, 16, 32, 64)]
 
 
 @dataclass(frozen=True)
