@@ -9,6 +9,9 @@
 
 #ifdef XQA_X86_KERNELS
 #include <cpuid.h>
+#elif defined(XQA_ARM_KERNELS)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace xqa::detail::cpu {
@@ -27,6 +30,10 @@ std::vector<Isa> detectIsas() {
   return {{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
           {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
           {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
+          portable};
+#elif defined(XQA_ARM_KERNELS)
+  return {{"neon_bf16", (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, &kNeonBFloat16Kernels, &kNeonKernels},
+          {"neon", true, &kNeonKernels, &kNeonKernels},
           portable};
 #else
   return {portable};

@@ -67,8 +67,8 @@ struct Range {
 
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
-  // The kernel's input. The queries are [heads, paddedRows, queryStride], with zeros past their dims, and include the factors of a
-  // cache that has one for each channel.
+  // The kernel's input. The queries are [heads, paddedRows, queryStride], with zeros past their dims, and include the
+  // factors of a cache that has one for each channel.
   float queries[kRowFloats];
   Row rows[kMaxRowsPerHead];
 
@@ -94,5 +94,6 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels;
+extern const Kernels kNeonKernels, kNeonBFloat16Kernels;
 
 }  // namespace xqa::detail::cpu
