@@ -9,9 +9,21 @@
 namespace xqa::detail {
 
 struct Job {
-  Call call;
-  bool isDryRun = false;  // it is only asked about; a verdict on any other need not name its kernel
-  std::any plan{};        // left by the implementation that was asked last
+  template <typename KVCacheBuffer>
+  Job(const XQAParams& params, const KVCacheBuffer& kv, bool isDryRun = false)
+      : call(describe(params, kv)), isDryRun(isDryRun) {}
+
+  bool refuse(const std::string& reason) {
+    verdict.reason = reason;
+    return false;
+  }
+
+  const Call call;
+  const bool isDryRun;  // it is only asked about
+
+  // Left by the implementation that was asked last. Only a dry run gets a verdict that is not a refusal.
+  Verdict verdict;
+  std::any plan;
 };
 
 // Why the call lies outside the capabilities; empty if it does not.

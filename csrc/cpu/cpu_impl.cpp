@@ -19,14 +19,15 @@ class CpuImpl final : public DecoderXQAImpl {
  private:
   const Capabilities& capabilities() const override { return capabilities_; }
 
-  Verdict plan(Job& job) override {
-    if (device_.kind != capabilities_.device) return {false, "", "the tensors are on a GPU"};
+  bool plan(Job& job) override {
+    if (device_.kind != capabilities_.device) return job.refuse("the tensors are on a GPU");
     const cpu::Isa& isa = cpu::chooseIsa();
     job.plan = &isa.kernelsFor(job.call.problem);
-    return {true, isa.name, ""};
+    if (job.isDryRun) job.verdict = {true, isa.name, ""};
+    return true;
   }
 
-  Verdict prepare(Job& /*job*/) override { return {true, "", ""}; }
+  bool prepare(Job& /*job*/) override { return true; }
 
   void runWithKVBlockArray(Job& job, Stream /*stream*/) override {
     const Problem& problem = job.call.problem;

@@ -120,12 +120,13 @@ struct GpuPlan {
   CudaDevice* gpu;
   std::optional<Stream> simulatedStream;
   int arch;
-  Plan plan{};
-  std::vector<TensorMap> maps{};
+  Plan plan;
+  std::vector<TensorMap> maps;
   bool driverRefusedMaps = false;
-  std::vector<const CudaDevice::Kernel*> kernels{};  // for each launch; null until it is loaded
+  std::vector<const CudaDevice::Kernel*> kernels;  // for each launch; null until it is loaded
 
-  void make(const Call& call) {
+  GpuPlan(const Call& call, CudaDevice& device, int arch, std::optional<Stream> simulatedStream)
+      : gpu(&device), simulatedStream(simulatedStream), arch(arch) {
     const std::optional<XQAKernelType> named = call.params.kernelType;
     PlanTarget target{arch, gpu->smCount, gpu->sharedBytesPerSM, named ? named : kernelTypeFromEnvironment(),
                       tuningOverride};
@@ -169,20 +170,21 @@ class CudaImpl final : public DecoderXQAImpl {
   const Capabilities& capabilities() const override { return capabilities_; }
 
   // The driver, the device and the plan say what they lack by UnsupportedError.
-  Verdict plan(Job& job) override try {
+  bool plan(Job& job) override try {
     GpuPlan& planned = planOnce(job);
     const Plan& plan = planned.plan;
     if (job.call.params.kernelType == XQAKernelType::kHOPPER_WARP_SPECIALIZED && !plan.note.empty()) {
-      return {false, "", "kernel_type='hopper' was asked for, but only the Ampere kernel can serve, " + plan.note};
+      return job.refuse("kernel_type='hopper' was asked for, but only the Ampere kernel can serve, " + plan.note);
     }
     planned.kernels.assign(plan.launches.size(), nullptr);
     for (size_t i = 0; i < plan.launches.size(); ++i) {
       const auto* kernel = planned.kernels[i] = planned.gpu->lookUp(cubins_, plan.launches[i]);
-      if (kernel != nullptr && kernel->function == nullptr) return {false, "", kernel->obstacle};
+      if (kernel != nullptr && kernel->function == nullptr) return job.refuse(kernel->obstacle);
     }
-    return job.isDryRun ? Verdict{true, kernelNames(plan), plan.note} : Verdict{true, "", ""};
+    if (job.isDryRun) job.verdict = {true, kernelNames(plan), plan.note};
+    return true;
   } catch (const UnsupportedError& error) {
-    return {false, "", error.what()};
+    return job.refuse(error.what());
   }
 
   // A plan that the other CUDA implementation made for the same architecture serves this one too.
@@ -197,23 +199,21 @@ class CudaImpl final : public DecoderXQAImpl {
       throw UnsupportedError(gpu.name + " is sm_" + std::to_string(gpu.arch) +
                              ", and the CUDA kernels need sm_80 (Ampere) or newer");
     }
-    GpuPlan planned{&gpu, placement.stream, cubins_.archFor(gpu.arch)};
-    planned.make(job.call);
-    return job.plan.emplace<GpuPlan>(std::move(planned));
+    return job.plan.emplace<GpuPlan>(job.call, gpu, cubins_.archFor(gpu.arch), placement.stream);
   }
 
-  Verdict prepare(Job& job) override {
+  bool prepare(Job& job) override {
     auto& planned = std::any_cast<GpuPlan&>(job.plan);
     for (size_t i = 0; i < planned.kernels.size(); ++i) {
       const CudaDevice::Kernel*& kernel = planned.kernels[i];
       if (kernel == nullptr) kernel = &planned.gpu->load(cubins_, planned.plan.launches[i]);
-      if (kernel->function == nullptr) return {false, "", kernel->obstacle};
+      if (kernel->function == nullptr) return job.refuse(kernel->obstacle);
     }
     static std::atomic_flag warned = ATOMIC_FLAG_INIT;
     if (planned.driverRefusedMaps && !warned.test_and_set()) {
       ActiveToolchain::get()->log(true, "xqa runs the Ampere kernel, " + planned.plan.note);
     }
-    return {true, "", ""};
+    return true;
   }
 
   void runWithKVBlockArray(Job& job, Stream callersStream) override {

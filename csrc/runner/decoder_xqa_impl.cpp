@@ -6,22 +6,23 @@
 namespace xqa {
 namespace {
 
-using detail::describe, detail::Job;
+using detail::Job;
 
-Verdict ask(DecoderXQAImpl& impl, Job job) { return impl.shouldUse(job); }
+Verdict ask(DecoderXQAImpl& impl, Job&& job) {
+  impl.shouldUse(job);
+  return job.verdict;
+}
 
-Job prepared(DecoderXQAImpl& impl, Job job) {
-  Verdict verdict = impl.shouldUse(job);
-  if (verdict) verdict = impl.prepare(job);
-  if (!verdict) throw UnsupportedError(verdict.reason);
+Job& prepared(DecoderXQAImpl& impl, Job&& job) {
+  if (!impl.shouldUse(job) || !impl.prepare(job)) throw UnsupportedError(job.verdict.reason);
   return job;
 }
 
 }  // namespace
 
-Verdict DecoderXQAImpl::shouldUse(Job& job) {
-  std::string obstacle = obstacleTo(capabilities(), job.call);
-  return obstacle.empty() ? plan(job) : Verdict{false, "", std::move(obstacle)};
+bool DecoderXQAImpl::shouldUse(Job& job) {
+  const std::string obstacle = obstacleTo(capabilities(), job.call);
+  return obstacle.empty() ? plan(job) : job.refuse(obstacle);
 }
 
 void DecoderXQAImpl::run(Job& job, Stream stream) {
@@ -30,29 +31,23 @@ void DecoderXQAImpl::run(Job& job, Stream stream) {
 }
 
 Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVLinearBuffer& kv) {
-  return ask(*this, {describe(params, kv), true});
+  return ask(*this, {params, kv, true});
 }
 
 Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVBlockArray& kv) {
-  return ask(*this, {describe(params, kv), true});
+  return ask(*this, {params, kv, true});
 }
 
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVLinearBuffer& kv) {
-  prepared(*this, {describe(params, kv)});
-}
+void DecoderXQAImpl::prepare(const XQAParams& params, const KVLinearBuffer& kv) { prepared(*this, {params, kv}); }
 
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVBlockArray& kv) {
-  prepared(*this, {describe(params, kv)});
-}
+void DecoderXQAImpl::prepare(const XQAParams& params, const KVBlockArray& kv) { prepared(*this, {params, kv}); }
 
 void DecoderXQAImpl::runAlone(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  Job job = prepared(*this, {describe(params, kv)});
-  run(job, stream);
+  run(prepared(*this, {params, kv}), stream);
 }
 
 void DecoderXQAImpl::runAlone(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
-  Job job = prepared(*this, {describe(params, kv)});
-  run(job, stream);
+  run(prepared(*this, {params, kv}), stream);
 }
 
 }  // namespace xqa

@@ -1,12 +1,13 @@
 #include "xqa/decoder_xqa_runner.h"
 
 #include <string>
+#include <utility>
 
 #include "call/job.h"
 
 namespace xqa {
 
-using detail::describe, detail::Job;
+using detail::Job;
 
 DecoderXQARunner::DecoderXQARunner(Device device) : device_(device) {
   for (size_t i = 0; i < impls_.size(); ++i) impls_[i] = DecoderXQAImpl::create(*this, static_cast<ImplType>(i));
@@ -17,14 +18,14 @@ std::optional<DecoderXQARunner::ImplType> DecoderXQARunner::choose(Job& job, Ver
   for (size_t i = 0; i < impls_.size(); ++i) {
     DecoderXQAImpl& candidate = *impls_[i];
     if (candidate.capabilities().device != device_.kind) continue;
-    verdicts[i] = candidate.shouldUse(job);
-    if (verdicts[i] && !job.isDryRun) verdicts[i] = candidate.prepare(job);
-    if (verdicts[i]) return static_cast<ImplType>(i);
+    const bool serves = candidate.shouldUse(job) && (job.isDryRun || candidate.prepare(job));
+    if (!serves || job.isDryRun) verdicts[i] = std::exchange(job.verdict, {});
+    if (serves) return static_cast<ImplType>(i);
   }
   return std::nullopt;
 }
 
-DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job job, Stream stream) {
+DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job&& job, Stream stream) {
   Verdicts verdicts;
   if (const auto chosen = choose(job, verdicts)) {
     impl(*chosen).run(job, stream);
@@ -40,7 +41,7 @@ DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job job, Stream stream) {
   throw UnsupportedError(reasons);
 }
 
-DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job job) {
+DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job&& job) {
   Verdicts verdicts;
   const auto chosen = choose(job, verdicts);
   for (size_t i = 0; i < impls_.size(); ++i) {
@@ -55,19 +56,19 @@ DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job job) {
 }
 
 DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  return dispatch({describe(params, kv)}, stream);
+  return dispatch({params, kv}, stream);
 }
 
 DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
-  return dispatch({describe(params, kv)}, stream);
+  return dispatch({params, kv}, stream);
 }
 
 DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVLinearBuffer& kv) {
-  return explain({describe(params, kv), true});
+  return explain({params, kv, true});
 }
 
 DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVBlockArray& kv) {
-  return explain({describe(params, kv), true});
+  return explain({params, kv, true});
 }
 
 }  // namespace xqa

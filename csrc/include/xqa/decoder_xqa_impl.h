@@ -60,14 +60,14 @@ class DecoderXQAImpl {
   }
 
   // The same steps, to be taken in this order on a job, which is validated once and carries its plan between them.
-  // The first two write nothing, and refuse by their verdict.
-  Verdict shouldUse(detail::Job& job);
-  virtual Verdict prepare(detail::Job& job) = 0;
+  // The first two write nothing, and refuse by returning false, with the reason in the job.
+  bool shouldUse(detail::Job& job);
+  virtual bool prepare(detail::Job& job) = 0;
   void run(detail::Job& job, Stream stream);
 
  protected:
   // `shouldUse`, for a job that is within the capabilities.
-  virtual Verdict plan(detail::Job& job) = 0;
+  virtual bool plan(detail::Job& job) = 0;
   virtual void runWithKVBlockArray(detail::Job& job, Stream stream) = 0;
   // A linear buffer is a block array with one block for each request.
   virtual void runWithKVLinearBuffer(detail::Job& job, Stream stream) { runWithKVBlockArray(job, stream); }

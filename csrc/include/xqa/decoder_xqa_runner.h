@@ -33,8 +33,8 @@ class DecoderXQARunner {
 
  private:
   std::optional<ImplType> choose(detail::Job& job, Verdicts& verdicts);
-  ImplType dispatch(detail::Job job, Stream stream);
-  Verdicts explain(detail::Job job);
+  ImplType dispatch(detail::Job&& job, Stream stream);
+  Verdicts explain(detail::Job&& job);
 
   Device device_;
   std::array<std::unique_ptr<DecoderXQAImpl>, 3> impls_;
