@@ -32,6 +32,7 @@ FEATURES: dict[str, Callable[[Tensor, int], dict[str, Any]]] = {
     "channel_scales": lambda q, dim: {},  # of the cache
     "chunk": lambda q, dim: {"chunk": 8192},
     "fp8_out": lambda q, dim: {"out": _empty(*q.shape[:-1], dim, dtype=torch.float8_e4m3fn), "out_scale": 2.0},
+    "inline_scales": lambda q, dim: {},  # of the cache
     "latent": lambda q, dim: {},  # of the cache
     "non_causal": lambda q, dim: {"causal": False},
     "qv": lambda q, dim: {"qv": _empty(*q.shape[:-1], dim, dtype=q.dtype)},
@@ -49,13 +50,17 @@ class Storage:
     scale_dtype: torch.dtype | None = None
     scale_group: int | None = None  # channels; None for the whole head
 
-    def tensors(self, kv_heads: int, dim: int) -> tuple[Tensor, Tensor | None]:
+    def tensors(self, layer: LayerShape, dim: int) -> tuple[Tensor, Tensor | None]:
         groups, rest = divmod(dim, self.scale_group or dim)
         if rest:
             raise ValueError(f"token_scale_group {self.scale_group} does not divide a head of {dim} channels")
-        tokens, packed = (16, kv_heads, _BLOCK_SIZE), 2 if str(self.dtype).endswith("_x2") else 1
-        scales = _empty(*tokens, groups, dtype=self.scale_dtype) if self.scale_dtype else None
-        return _empty(*tokens, dim // packed, dtype=self.dtype), scales
+        tokens, width = (16, layer.kv_heads, _BLOCK_SIZE), dim // 2 if str(self.dtype).endswith("_x2") else dim
+        if self.scale_dtype is None:
+            return _empty(*tokens, width, dtype=self.dtype), None
+        if "inline_scales" not in layer.features:
+            return _empty(*tokens, width, dtype=self.dtype), _empty(*tokens, groups, dtype=self.scale_dtype)
+        pool = _empty(*tokens, width + groups * self.scale_dtype.itemsize, dtype=self.dtype)
+        return pool[..., :width], pool[..., width:].view(self.scale_dtype)
 
 
 def calls_of(
@@ -84,8 +89,8 @@ def calls_of(
 
 
 def _cache(layer: LayerShape, keys: Storage, values: Storage, table: Tensor) -> KVBlockArray:
-    k, k_scales = keys.tensors(layer.kv_heads, layer.head_dim)
-    v, v_scales = values.tensors(layer.kv_heads, layer.value_dim)
+    k, k_scales = keys.tensors(layer, layer.head_dim)
+    v, v_scales = values.tensors(layer, layer.value_dim)
     if layer.values_in_keys:
         if keys != values or layer.value_dim > layer.head_dim:
             raise ValueError("latent values are the leading channels of the keys, and of the same type")

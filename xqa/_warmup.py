@@ -65,8 +65,8 @@ def warmup(
         value_cache_dtype: The values', where it is not the keys'.
         token_scale_dtype: `"fp32"`, `"e4m3"` or `"e8m0"`, if keys and values of 8 or 4 bits have token scales.
         token_scale_group: The channels that share a token scale. The default is the whole head.
-        features: What every call uses, of "alibi", "channel_scales", "chunk", "fp8_out", "latent", "non_causal", "qv",
-            "shared_prefix", "softcap" and "token_indices". What a model's config implies need not be named.
+        features: What every call uses, of "alibi", "channel_scales", "chunk", "fp8_out", "inline_scales", "latent",
+            "non_causal", "qv", "shared_prefix", "softcap" and "token_indices". A config's own need not be named.
         draft_len: Covers a `draft_mask` over this many draft tokens or fewer, and the token before them. Causal
             queries of any length are always covered.
         tensor_parallel_size: The number of devices that the heads are split between.

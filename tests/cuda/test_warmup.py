@@ -1,6 +1,7 @@
 """`xqa warmup`, `xqa info` and `xqa cache clear`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -124,6 +125,55 @@ def test_options_choose_the_kernels():
     one_kv_head = {"heads": 64, "kv_heads": 1, "head_dim": 64, "arch": 80}
     assert all_have(planned(**one_kv_head), "_rows64")
     assert any("_rows8" in name for name in planned(**one_kv_head, tensor_parallel_size=8))
+
+
+def kernels_that_the_warm_up_misses():
+    """Real calls, each beside the flags that should cover it."""
+    q, plain, seq_lens = ramp_inputs([5, 9], heads=4, q_len=3, slots=64)
+    fp8 = plain.v.to(torch.float8_e4m3fn)
+    fp4 = torch.zeros(2, 1, 64, 32, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    pool = torch.zeros(2, 1, 64, 2, 68, dtype=torch.int8)
+
+    def cache(k, v, scales=(None, None), **options):
+        return xqa.KVLinearBuffer(k, v, layout="HND", k_token_scales=scales[0], v_token_scales=scales[1], **options)
+
+    def scales(groups, dtype):
+        return torch.ones(2, 2, 1, 64, groups).to(dtype)
+
+    cases = [
+        ({}, plain, {"window": 4, "sink_tokens": 1, "sinks": torch.zeros(4), "batch_invariant": True}),
+        ({"cache_dtype": "e5m2"}, cache(*torch.zeros(2, 2, 1, 64, 64).to(torch.float8_e5m2)), {}),
+        ({"cache_dtype": "nvfp4"}, cache(fp4, fp4.clone(), scales(4, torch.float8_e4m3fn)), {}),
+        ({"cache_dtype": "mxfp4"}, cache(fp4, fp4.clone(), scales(2, torch.float8_e8m0fnu)), {}),
+        ({"value_cache_dtype": "fp8"}, cache(plain.k, fp8), {}),
+        ({"cache_dtype": "fp8", "token_scale_dtype": "fp32"}, cache(fp8, fp8.clone(), scales(1, torch.float32)), {}),
+        (
+            {"cache_dtype": "int8", "token_scale_dtype": "fp32", "features": "inline_scales"},
+            cache(*pool[..., :64].unbind(3), pool[..., 64:].view(torch.float32).unbind(3)),
+            {},
+        ),
+        ({"features": "channel_scales"}, cache(plain.k, plain.v, k_scale=torch.ones(1, 64)), {}),
+        ({"features": "latent", "value_dim": 32}, cache(plain.k, plain.k[..., :32]), {}),
+        ({"features": "qv"}, plain, {"qv": q}),
+        ({"features": "chunk,softcap"}, plain, {"chunk": 4, "softcap": 5.0}),
+        ({"features": "alibi"}, plain, {"alibi_slopes": torch.ones(2, 4)}),
+        ({"features": "non_causal"}, plain, {"causal": False}),
+        ({"features": "shared_prefix"}, plain, {"shared_prefix": 2}),
+        ({"features": "token_indices"}, plain, {"token_indices": torch.zeros(2, 3, 7, dtype=torch.int32)}),
+        ({"features": "fp8_out"}, plain, {"out": torch.empty_like(q, dtype=torch.float8_e4m3fn)}),
+    ]
+    missed = []
+    for flags, kv, options in cases:
+        warmed = {name.split()[0] for name in planned(heads=4, kv_heads=1, head_dim=64, dtype="bf16", arch=90, **flags)}
+        for kernel_type in ("ampere", "hopper"):
+            os.environ["XQA_KERNEL"] = kernel_type
+            needed = xqa.explain(q, kv, seq_lens, impl="jit", **options).kernel.split(" + ")
+            missed += [(flags, kernel) for kernel in needed if kernel not in warmed]
+    return missed
+
+
+def test_the_flags_reach_every_format_and_option():
+    assert run_isolated(kernels_that_the_warm_up_misses, env=simulated("--arch", "sm_90")) == []
 
 
 def compilations_while_serving():
