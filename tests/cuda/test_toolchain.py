@@ -123,6 +123,11 @@ def shapes_left_to_the_jit():
         kv = xqa.KVLinearBuffer(kv.k.to(cache_dtype or dtype), kv.v.to(cache_dtype or dtype), layout="HND")
         if xqa.explain(q, kv, seq_lens, impl="precompiled").impl is None:
             missing.append((dtype, cache_dtype, dim, rows))
+    for dtype, rows in product((torch.float16, torch.bfloat16), (9, 32, 128)):
+        q, kv, seq_lens = ramp_inputs([5], heads=rows, dim=576, dtype=dtype)
+        kv = xqa.KVLinearBuffer(kv.k, kv.k[..., :512], layout="HND")
+        if xqa.explain(q, kv, seq_lens, impl="precompiled").impl is None:
+            missing.append((dtype, "latent", rows))
     return missing
 
 

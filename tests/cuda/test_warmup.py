@@ -117,7 +117,7 @@ def test_options_choose_the_kernels():
         return names and all(part in name for name in names)
 
     assert all_have(planned(LLAMA, arch=8.9), "_bf16_d128_")
-    assert all_have(planned(LLAMA, arch="sm_89", dtype=torch.float16, cache_dtype="fp8"), "_fp16_kvfp8_d128_")
+    assert all_have(planned(LLAMA, arch="sm_89", dtype=torch.float16, cache_dtype="fp8"), "_fp16_d128fp8_")
     assert all_have(planned(heads=8, head_dim=72, alibi=True, cache_dtype="int8", arch=80), "_align8_alibi")
     assert {name.split()[-1] for name in planned(LLAMA, arch=["80,90", 120])} == {"sm_80", "sm_90", "sm_90a", "sm_120"}
     assert {name.split("_")[2] for name in planned({**LLAMA, "torch_dtype": "float32"}, arch=80)} == {"bf16", "fp16"}
@@ -160,6 +160,8 @@ def kernels_that_the_warm_up_misses():
         ({"features": "non_causal"}, plain, {"causal": False}),
         ({"features": "shared_prefix"}, plain, {"shared_prefix": 2}),
         ({"features": "token_indices"}, plain, {"token_indices": torch.zeros(2, 3, 7, dtype=torch.int32)}),
+        ({"features": "token_indices"}, plain, {"token_indices": torch.zeros(2, 3, 1, 7, dtype=torch.int32)}),
+        ({"features": "shared_prefix"}, plain, {"shared_prefix": 2, "window": 4}),
         ({"features": "fp8_out"}, plain, {"out": torch.empty_like(q, dtype=torch.float8_e4m3fn)}),
     ]
     missed = []
