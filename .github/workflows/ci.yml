@@ -19,5 +19,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install --no-install-recommends qemu-user
+      - run: sudo apt-get update && sudo apt-get install --no-install-recommends qemu-user g++-aarch64-linux-gnu
       - run: .ci/run
