@@ -1,12 +1,7 @@
-"""Runs one vLLM engine in this process, and writes what it generated and which attention calls it made.
+"""Runs vLLM engines in this process, and says what they generated and which attention calls they made."""
 
-python engine.py REPORT.json '{"dtype": "float32"}'
-"""
-
-import json
-import sys
-from pathlib import Path
-
+import pytest
+import stand_ins
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
@@ -40,41 +35,45 @@ SETTINGS = {
 }
 
 
-def record_calls():
+def record_calls(monkeypatch):
     calls, decode_attention = [], xqa.decode_attention
 
     def recording(q, kv, seq_lens, **options):
         calls.append(
             {
                 "impl": xqa.explain(q, kv, seq_lens, **options).impl,
-                "cache": str(kv.k.dtype),
-                "window": options["window"],
+                "cache": str(kv.v.dtype),
+                "value_shape": [kv.v.shape[1], kv.v.shape[3]],
+                "window": options.get("window"),
                 "q_lens": options["cu_seqlens_q"].diff().tolist(),
                 "seq_lens": seq_lens.tolist(),
             }
         )
         return decode_attention(q, kv, seq_lens, **options)
 
-    xqa.decode_attention = recording
+    monkeypatch.setattr(xqa, "decode_attention", recording)
     return calls
 
 
-def main(report, changes):
-    calls = record_calls()
-    llm = LLM(**SETTINGS | json.loads(changes))
+def run(as_on_cuda=False, **changes):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        calls = record_calls(monkeypatch)
+        handed_over = stand_ins.pretend_to_be_on_cuda(monkeypatch) if as_on_cuda else []
+        return generate(SETTINGS | changes) | {"calls": calls, "handed_over": handed_over}
+
+
+def generate(settings):
+    llm = LLM(**settings)
+    type(current_platform).register_triton_kernel_overrides = staticmethod(lambda: None)  # it fails a second time
+    prompts = [list(prompt.encode()) for prompt in PROMPTS] if settings.get("skip_tokenizer_init") else PROMPTS
     greedy = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
-    outputs = [output for _ in range(2) for output in llm.generate(PROMPTS, greedy)]
+    outputs = [output for _ in range(2) for output in llm.generate(prompts, greedy)]
     counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-    result = {
+    llm.llm_engine.engine_core.shutdown()
+    return {
         "platform": type(current_platform).__name__,
         "tokens": [list(output.outputs[0].token_ids) for output in outputs],
         "cached_tokens": sum(output.num_cached_tokens for output in outputs),
         "drafted": counters.get("vllm:spec_decode_num_draft_tokens"),
         "accepted": counters.get("vllm:spec_decode_num_accepted_tokens"),
-        "calls": calls,
     }
-    Path(report).write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

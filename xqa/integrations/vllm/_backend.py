@@ -1,11 +1,10 @@
 """A vLLM attention backend. One xqa call serves a whole mixed batch of prefills, drafts and decodes."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from vllm import envs
-from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -15,23 +14,47 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import xqa
 
-_FP8 = ("fp8", "fp8_e4m3")
+from . import _prefill
+from ._batch import XQAMetadata
+from ._cache import CACHE_TYPES, LayerCache, cache_type_obstacle, with_room_for_scales
+from ._log import log
 
-_log = init_logger("vllm.xqa")  # vLLM configures only the loggers under its own name
 
+class BackendBase(AttentionBackend):
+    """What holds for ordinary and for latent attention."""
 
-class XQABackend(AttentionBackend):
-    # One request may read a block that another writes in the same step, so writing is a call of its own.
-    forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *_FP8]
 
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"  # vLLM looks this up in its own enumeration
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability is None or capability.major >= 8
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
+    ) -> str | None:
+        on_gpu = others[-1] is not None  # the compute capability
+        if on_gpu and dtype == torch.float32:
+            return "dtype=float32 on a GPU"
+        return cache_type_obstacle(kv_cache_dtype, dtype, head_size)
+
+
+class XQABackend(BackendBase):
+    # One request may read a block that another writes in the same step, so writing is a call of its own.
+    forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_TYPES)
 
     @staticmethod
     def get_impl_cls() -> type["XQAImpl"]:
@@ -58,39 +81,13 @@ class XQABackend(AttentionBackend):
         return True
 
     @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
+    def customize_spec(cls, spec: Any) -> Any:
+        return with_room_for_scales(spec)
 
     @classmethod
-    def supports_compute_capability(cls, capability: Any) -> bool:
-        return capability is None or capability.major >= 8
-
-    @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
-    ) -> str | None:
-        on_gpu = others[-1] is not None  # the compute capability
-        if on_gpu and dtype == torch.float32:
-            return "dtype=float32 on a GPU"
-        return cls.cache_type_mismatch(dtype, kv_cache_dtype)
-
-    @staticmethod
-    def cache_type_mismatch(dtype: torch.dtype, kv_cache_dtype: str | None) -> str | None:
-        name = str(dtype).removeprefix("torch.")
-        if kv_cache_dtype in ("float16", "bfloat16") and kv_cache_dtype != name:
-            return f"kv_cache_dtype={kv_cache_dtype} with dtype={name}"
-        return None
-
-
-@dataclass
-class XQAMetadata:
-    num_actual_tokens: int
-    max_query_len: int
-    query_start_loc: torch.Tensor
-    max_seq_len: int
-    seq_lens: torch.Tensor
-    block_table: torch.Tensor
-    slot_mapping: torch.Tensor
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
+        """All of them, best first. A CPU reads fastest where a head's tokens are next to each other."""
+        return tuple(KVCacheLayout) if current_platform.is_cpu() else None
 
 
 class XQAMetadataBuilder(AttentionMetadataBuilder[XQAMetadata]):
@@ -99,22 +96,15 @@ class XQAMetadataBuilder(AttentionMetadataBuilder[XQAMetadata]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        if _prefill.hands_over():  # vLLM then puts the long prefills last
+            self._init_reorder_batch_threshold(_prefill.LONGEST_KEPT_QUERY, supports_spec_as_decode=True)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> XQAMetadata:
-        batch = common_attn_metadata
-        if batch.causal is not True:
+        if common_attn_metadata.causal is not True:
             raise NotImplementedError("xqa cannot serve non-causal attention in vLLM")
-        return XQAMetadata(
-            num_actual_tokens=batch.num_actual_tokens,
-            max_query_len=batch.max_query_len,
-            query_start_loc=batch.query_start_loc,
-            max_seq_len=batch.max_seq_len,
-            seq_lens=batch.seq_lens,
-            block_table=batch.block_table_tensor,
-            slot_mapping=batch.slot_mapping,
-        )
+        return XQAMetadata.of(common_attn_metadata, self.reorder_batch_threshold)
 
 
 class XQAImpl(AttentionImpl[XQAMetadata]):
@@ -140,7 +130,9 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.sinks = sinks
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        _log.info_once("Using xqa for attention.")
+        self._cache = LayerCache(CACHE_TYPES[kv_cache_dtype])
+        self._flash = _prefill.FlashPrefill(self) if _prefill.hands_over() else None
+        log.info_once("Using xqa for attention.")
 
     def do_kv_cache_update(
         self,
@@ -153,7 +145,7 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
         if kv_cache.numel() == 0:  # memory profiling runs before the cache exists
             return
         tokens = min(len(slot_mapping), len(key))  # either may be padded for a graph
-        kv = self._view(layer, kv_cache, block_table=slot_mapping.new_empty(0, 1))  # slots need no table
+        kv = self._cache.view(kv_cache, (key.shape[-1], value.shape[-1]), (layer._k_scale, layer._v_scale))
         xqa.append_kv(kv, key[:tokens], value[:tokens], None, slots=slot_mapping[:tokens])
 
     def forward(
@@ -174,28 +166,26 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
             return output.zero_()
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
-        tokens = attn_metadata.num_actual_tokens
+        batch, dims, scales = attn_metadata, (query.shape[-1], output.shape[-1]), (layer._k_scale, layer._v_scale)
+        if batch.prefills and self._flash:
+            kv = self._cache.view(kv_cache, dims, scales, batch.prefills.block_table)
+            if self._flash.serves(kv):
+                self._flash.attend(query, kv, batch.prefills, output)
+                if batch.decodes is None:
+                    return output
+                batch = batch.decodes
         xqa.decode_attention(
-            query[:tokens],
-            self._view(layer, kv_cache, attn_metadata.block_table),
-            attn_metadata.seq_lens,
-            cu_seqlens_q=attn_metadata.query_start_loc,
-            max_q_len=attn_metadata.max_query_len,
+            query[batch.tokens],
+            self._cache.view(kv_cache, dims, scales, batch.block_table),
+            batch.seq_lens,
+            cu_seqlens_q=batch.query_start_loc,
+            max_q_len=batch.max_query_len,
             scale=self.scale,
             window=self.sliding_window,
             softcap=self.logits_soft_cap,
             sinks=self.sinks,
             alibi_slopes=self.alibi_slopes,
             batch_invariant=self.batch_invariant,
-            out=output[:tokens],
+            out=output[batch.tokens],
         )
         return output
-
-    def _view(self, layer: AttentionLayer, kv_cache: torch.Tensor, block_table: torch.Tensor) -> xqa.KVBlockArray:
-        """vLLM's cache is `[blocks, kv_heads, block_size, K then V]`, whatever its order in memory."""
-        scales = {}
-        if self.kv_cache_dtype in _FP8:
-            kv_cache = kv_cache.view(torch.float8_e4m3fn)
-            scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
-        k, v = kv_cache[..., : self.head_size], kv_cache[..., self.head_size :]
-        return xqa.KVBlockArray(k, v, block_table, layout="HND", **scales)

@@ -1,0 +1,268 @@
+"""Single layers of the backends, with no engine: every cache type, and the hand-over of prefills."""
+
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+from stand_ins import attention, pretend_to_be_on_cuda
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE, nvfp4_split_data_scale
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+
+import xqa.integrations.vllm
+from xqa.integrations.vllm import _prefill
+from xqa.integrations.vllm._backend import XQABackend, XQAImpl, XQAMetadataBuilder
+from xqa.integrations.vllm._latent import XQALatentBackend, XQALatentImpl
+
+HEADS, KV_HEADS, DIM, BLOCKS, SCALE = 4, 2, 32, 48, 0.125
+LAYER = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(0.25))
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+# The largest error of a stored value, over the largest magnitude.
+ERRORS = {"auto": 0, "fp8": 1 / 16, "fp8_e5m2": 1 / 8, "int8_per_token_head": 1 / 250, "fp8_per_token_head": 1 / 16}
+ERRORS |= {"nvfp4": 1 / 5, "fp8_ds_mla": 1 / 16, "nvfp4_ds_mla": 1 / 5}
+
+
+@pytest.fixture(scope="module")
+def config():
+    with set_current_vllm_config(config := VllmConfig()):
+        yield config
+
+
+class Batch:
+    """Requests in shuffled blocks. `slots` has all their tokens, of which each request's last are the queries."""
+
+    def __init__(self, q_lens, seq_lens, block_size=16):
+        torch.manual_seed(0)
+        self.q_lens, self.seq_lens = q_lens, seq_lens
+        table = torch.randperm(BLOCKS, dtype=torch.int32).view(len(seq_lens), -1)
+        places = (table[:, :, None].long() * block_size + torch.arange(block_size)).flatten(1)
+        self.slots = torch.cat([row[:length] for row, length in zip(places, seq_lens, strict=True)])
+        self.places = self.slots // block_size, slice(None), self.slots % block_size
+        starts = torch.tensor([0, *accumulate(q_lens)], dtype=torch.int32)
+        self.common = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=starts,
+            seq_lens=torch.tensor(seq_lens, dtype=torch.int32),
+            num_reqs=len(q_lens),
+            num_actual_tokens=sum(q_lens),
+            max_query_len=max(q_lens),
+            max_seq_len=max(seq_lens),
+            block_table_tensor=table,
+            slot_mapping=torch.cat(
+                [slots[len(slots) - new :] for slots, new in zip(self.slots.split(seq_lens), q_lens, strict=True)]
+            ),
+        )
+
+    def assert_attended(self, out, q, k, v, **options):
+        requests = zip(q.split(self.q_lens), k.split(self.seq_lens), v.split(self.seq_lens), strict=True)
+        expected = torch.cat([attention(*request, SCALE, **options) for request in requests])
+        torch.testing.assert_close(out.float(), expected, atol=2e-2 if out.itemsize == 2 else 1e-5, rtol=0)
+
+
+def spec_of(name, block_size=16, dim=DIM):
+    dtype, mode = STR_DTYPE_TO_TORCH_DTYPE.get(name, torch.float32), get_kv_quant_mode(name)
+    return AttentionSpec(block_size=block_size, num_kv_heads=KV_HEADS, head_size=dim, dtype=dtype, kv_quant_mode=mode)
+
+
+def pool_of(spec, order=(0, 1, 2, 3)):
+    """The second of two layers. `order` is that of the dimensions in memory."""
+    shape = BLOCKS, spec.num_heads, spec.block_size, spec.state_content_size_bytes
+    pool = torch.zeros(2, *(shape[dim] for dim in order), dtype=torch.uint8)[1]
+    return pool.permute(order).view(spec.dtype)
+
+
+def widen_fp4(data, scales):
+    codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).long()
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return torch.cat([magnitudes, -magnitudes])[codes] * scales.view(E4M3).float().repeat_interleave(16, dim=-1)
+
+
+def reader_of(name, pool):
+    """Returns a function that reads keys and values from where vLLM's own backends keep them."""
+    layer_scales = LAYER._k_scale, LAYER._v_scale
+    if name.endswith("per_token_head"):
+        triton = SimpleNamespace(_k_scale_cache=None)
+        TritonAttentionImpl._ensure_scale_caches(triton, pool)  # which resets the scales
+        scales = [scale.transpose(1, 2)[..., None] for scale in (triton._k_scale_cache, triton._v_scale_cache)]
+        halves = pool.view(E4M3 if "fp8" in name else torch.int8).chunk(2, dim=-1)
+        return lambda: [half[..., :DIM].float() * scale for half, scale in zip(halves, scales, strict=True)]
+    if name == "nvfp4":
+        order = (0, 1, 2, 3) if pool.is_contiguous() else (0, 2, 1, 3)
+        halves = pool.permute(order).view(BLOCKS, 2, *pool[:, :KV_HEADS].permute(order).shape[1:]).unbind(1)
+        return lambda: [
+            widen_fp4(*nvfp4_split_data_scale(half)).permute(order) * scale
+            for half, scale in zip(halves, layer_scales, strict=True)
+        ]
+    if name == "auto":
+        return lambda: pool.chunk(2, dim=-1)
+    halves = pool.view(E4M3 if name == "fp8" else E5M2).chunk(2, dim=-1)
+    return lambda: [half.float() * scale for half, scale in zip(halves, layer_scales, strict=True)]
+
+
+def assert_stored(name, stored, given):
+    assert (stored - given).abs().max() <= ERRORS[name] * given.abs().max()
+
+
+def run_layer(config, batch, pool, name="auto", dim=DIM, **options):
+    """Writes every token, and attends. Like vLLM's under a graph, the tensors have spare rows."""
+    layer = XQAImpl(HEADS, dim, SCALE, KV_HEADS, kv_cache_dtype=name, **options)
+    k, v = torch.randn(2, len(batch.slots) + 3, KV_HEADS, dim)
+    q, out = torch.randn(2, sum(batch.q_lens) + 3, HEADS, dim)
+    layer.do_kv_cache_update(LAYER, k, v, torch.zeros_like(pool), batch.slots)  # as in profiling
+    layer.do_kv_cache_update(LAYER, k, v, pool, batch.slots)
+    metadata = XQAMetadataBuilder(spec_of(name), [], config, pool.device).build(0, batch.common)
+    layer.forward(LAYER, q, k, v, pool, metadata, out)
+    return out[:-3], q[:-3], k[:-3], v[:-3]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["HND", "NHD"])
+@pytest.mark.parametrize("name", ["auto", "fp8", "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head", "nvfp4"])
+def test_a_cache_type_is_written_and_read_where_vllm_keeps_it(config, name, order):
+    batch, pool = Batch([1, 20, 4], [70, 45, 4]), pool_of(XQABackend.customize_spec(spec_of(name)), order)
+    read = reader_of(name, pool)
+    out, q, k, v = run_layer(config, batch, pool, name)
+    stored_k, stored_v = (half[batch.places] for half in read())
+    assert_stored(name, stored_k, k)
+    assert_stored(name, stored_v, v)
+    batch.assert_attended(out, q, stored_k, stored_v)
+
+
+@pytest.mark.parametrize("name", ["auto", "fp8", "int8_per_token_head", "fp8_per_token_head"])
+def test_pages_have_the_size_that_vllm_gives_them(name):
+    assert XQABackend.customize_spec(spec_of(name)) == TritonAttentionBackend.customize_spec(spec_of(name))
+
+
+def test_nvfp4_refuses_a_layout_that_scatters_a_block(config):
+    pool = pool_of(XQABackend.customize_spec(spec_of("nvfp4")), (1, 0, 2, 3))
+    with pytest.raises(ValueError, match="VLLM_KV_CACHE_LAYOUT"):
+        run_layer(config, Batch([1], [5]), pool, "nvfp4")
+
+
+def read_latent(name, tokens):
+    if name == "fp8_ds_mla":
+        scales = tokens[..., 512:528].view(torch.float32).repeat_interleave(128, dim=-1)
+        return torch.cat([tokens[..., :512].view(E4M3).float() * scales, tokens[..., 528:].view(torch.bfloat16)], -1)
+    if name == "nvfp4_ds_mla":
+        latent = widen_fp4(tokens[..., :256], tokens[..., 320:])
+        return torch.cat([latent, tokens[..., 256:320].view(E4M3).float()], dim=-1)
+    return tokens if name == "auto" else tokens.view(E4M3 if name == "fp8" else E5M2).float() * LAYER._k_scale
+
+
+def latent_layer(name="auto", rotary_dim=64, **options):
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": rotary_dim, "v_head_dim": 128}
+    sizes |= {"num_heads": HEADS, "num_kv_heads": 1, "head_size": 512 + rotary_dim, "qk_head_dim": 128 + rotary_dim}
+    unset = "alibi_slopes sliding_window logits_soft_cap kv_sharing_target_layer_name q_lora_rank kv_b_proj"
+    options = dict.fromkeys(unset.split()) | options
+    return XQALatentImpl(scale=SCALE, kv_cache_dtype=name, attn_type="decoder", **sizes, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "rotary_dim", "record"),
+    [
+        ("auto", 64, 576),
+        ("auto", 0, 512),
+        ("fp8", 64, 576),
+        ("fp8_e5m2", 64, 576),
+        ("fp8_ds_mla", 64, 656),
+        ("nvfp4_ds_mla", 64, 352),
+    ],
+)
+def test_a_latent_cache_type_is_written_and_read_in_place(config, name, rotary_dim, record):
+    batch, layer = Batch([1, 20, 4], [70, 45, 4]), latent_layer(name, rotary_dim)
+    dtype = torch.bfloat16 if name == "fp8_ds_mla" else torch.float32
+    pool = torch.zeros(BLOCKS, 16, record, dtype=STR_DTYPE_TO_TORCH_DTYPE.get(name, dtype))
+    tokens = torch.randn(len(batch.slots), 1, 512 + rotary_dim, dtype=dtype)
+    q = torch.randn(25, HEADS, 512 + rotary_dim, dtype=dtype) / 2
+    layer.do_kv_cache_update(tokens[:, 0, :512], tokens[..., 512:], pool, batch.slots, name, LAYER._k_scale)
+    common = batch.common
+    decodes = SimpleNamespace(
+        block_table=common.block_table_tensor,
+        seq_lens=common.seq_lens,
+        query_start_loc=common.query_start_loc,
+        max_query_len=common.max_query_len,
+    )
+    out, _ = layer.forward_mqa((q[..., :512], q[..., 512:]), pool, SimpleNamespace(decode=decodes), LAYER)
+    stored = read_latent(name, pool[:, None][batch.places])
+    assert_stored(name, stored, tokens)
+    batch.assert_attended(out, q, stored, stored[..., :512])
+
+
+def test_a_latent_layer_refuses_a_window(config):
+    with pytest.raises(NotImplementedError, match="sliding_window"):
+        latent_layer(sliding_window=8)
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings", "reason"),
+    [
+        (XQABackend, (72, torch.bfloat16, "nvfp4"), "kv_cache_dtype=nvfp4 with head size 72"),
+        (XQABackend, (64, torch.bfloat16, "float16"), "kv_cache_dtype=float16 with dtype=bfloat16"),
+        (XQALatentBackend, (576, torch.float16, "fp8_ds_mla"), "kv_cache_dtype=fp8_ds_mla with dtype=float16"),
+        (XQALatentBackend, (320, torch.bfloat16, "nvfp4_ds_mla"), "kv_cache_dtype=nvfp4_ds_mla with head size 320"),
+    ],
+)
+def test_a_cache_type_that_does_not_suit_the_model_is_refused(backend, settings, reason):
+    assert backend.supports_combination(*settings, None) == reason
+
+
+@pytest.mark.parametrize(("latent", "backend"), [(False, XQABackend), (True, XQALatentBackend)])
+def test_custom_names_the_backend_that_suits_the_model(config, monkeypatch, latent, backend):
+    monkeypatch.setattr(config, "model_config", SimpleNamespace(use_mla=latent))
+    xqa.integrations.vllm.register_backend()
+    assert AttentionBackendEnum.CUSTOM.get_class() is backend
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """The query lengths of each call of xqa."""
+    calls, decode_attention = [], xqa.decode_attention
+
+    def recording(*arguments, **options):
+        calls.append(options["cu_seqlens_q"].diff().tolist())
+        return decode_attention(*arguments, **options)
+
+    monkeypatch.setattr(xqa, "decode_attention", recording)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("q_lens", "decodes"), [([1, 64, 65, 100], 2), ([90, 1, 70, 2], 0), ([1, 4, 64, 0], 4), ([1, 1, 1, 128], 3)]
+)
+def test_requests_from_the_first_long_prefill_on_are_handed_over(config, monkeypatch, kept, q_lens, decodes):
+    handed_over = pretend_to_be_on_cuda(monkeypatch)
+    batch, slopes, sinks = Batch(q_lens, [100, 64, 150, 128]), [0.5, 0.25, 0.1, 0.0], torch.randn(HEADS)
+    options = {"sliding_window": 50, "logits_soft_cap": 1.5, "alibi_slopes": slopes, "sinks": sinks}
+    result = run_layer(config, batch, pool_of(spec_of("auto")), **options)
+    batch.assert_attended(*result, window=50, softcap=1.5, alibi_slopes=slopes, sinks=sinks)
+    assert [kept, handed_over] == [[q_lens[a:b]] if a < b else [] for a, b in pairwise([0, decodes, 4])]
+
+
+@pytest.mark.parametrize(
+    ("reason", "version", "block_size", "layer"),
+    [
+        ("this GPU", None, 16, {}),
+        ("kv_cache_dtype=fp8", 3, 16, {"name": "fp8"}),
+        ("head size 264", 3, 16, {"dim": 264}),
+        ("block size 8", 3, 8, {}),
+        ("learned sinks before its version 3", 2, 16, {"sinks": torch.zeros(HEADS)}),
+    ],
+)
+def test_a_prefill_that_vllms_kernel_cannot_take_stays_and_says_so(
+    config, monkeypatch, kept, reason, version, block_size, layer
+):
+    handed_over, said = pretend_to_be_on_cuda(monkeypatch, version), []
+    monkeypatch.setattr(_prefill, "say_kept", said.append)
+    pool = pool_of(spec_of(layer.get("name", "auto"), block_size, layer.get("dim", DIM)))
+    run_layer(config, Batch([1, 80], [9, 80], block_size), pool, **layer)
+    assert (kept, handed_over, said) == ([[1, 80]], [], [reason])
+
+
+def test_nothing_is_handed_over_under_batch_invariance(config, monkeypatch, kept):
+    handed_over = pretend_to_be_on_cuda(monkeypatch)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    run_layer(config, Batch([1, 80], [9, 80]), pool_of(spec_of("auto")))
+    assert (kept, handed_over) == ([[1, 80]], [])
