@@ -131,7 +131,7 @@ TokenTensor Describer::tokenTensor(const Argument& argument, std::initializer_li
   return result;
 }
 
-IndexArray Describer::tokenIndices(const Argument& argument) const {
+IndexArray Describer::perTokenIndices(const Argument& argument) const {
   requireShapeOf(argument, perToken({}), "one per new token");
   IndexArray result = indexArray(argument);
   if (tokenAxes() == 1 && !isPacked()) std::swap(result.rowStride, result.stride);

@@ -6,7 +6,7 @@ namespace xqa::detail {
 void Describer::describeSlots() {
   if (problem_.attends) refuse("slots goes with a call that only appends");
   if (params_.seqLens) refuse("slots stands in place of seq_lens: give one of them");
-  problem_.slots = tokenIndices({"slots", params_.slots});
+  problem_.slots = perTokenIndices({"slots", params_.slots});
 }
 
 void Describer::describeNewTokens() {
@@ -38,7 +38,7 @@ void Describer::describeRope() {
   requirePresent(sin);
   if (!problem_.appends) refuse("rope rotates the new tokens, so it needs k and v");
   if (params_.ropePositions) {
-    problem_.ropePositions = tokenIndices({"rope_positions", params_.ropePositions});
+    problem_.ropePositions = perTokenIndices({"rope_positions", params_.ropePositions});
   } else if (params_.slots) {
     refuse("rope takes its positions from seq_lens, so it does not go with slots unless rope_positions gives them");
   }

@@ -26,7 +26,7 @@ class Describer {
   void describeLengths();
   TensorView perToken(std::initializer_list<int64_t> inner) const;  // the shape that has `inner` for each new token
   TokenTensor tokenTensor(const Argument& argument, std::initializer_list<int64_t> inner, const char* axes) const;
-  IndexArray tokenIndices(const Argument& argument) const;  // one for each new token
+  IndexArray perTokenIndices(const Argument& argument) const;  // one for each new token
   void requireRowForEachRequest(const Argument& argument, int rank, const char* axes) const;
 
   // describe_cache.cpp
