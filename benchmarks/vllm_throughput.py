@@ -115,6 +115,8 @@ def main() -> None:
     for requests, length in args.workload:
         cells = measure(workers, args.rounds, requests, length, args.new_tokens)
         print(f"| {requests} x {length} | {' | '.join(cells)} |", flush=True)
+    for worker in workers.values():
+        worker.shutdown()
 
 
 if __name__ == "__main__":
