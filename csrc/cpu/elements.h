@@ -24,9 +24,10 @@ struct Units {
   static constexpr int kBytes = sizeof(Unit), kBits = Format<kType>::kTraits.bits, kChannels = 8 * kBytes / kBits;
 
   static XQA_INLINE void widen(const char* __restrict from, int channels, float* __restrict to) {
+    const int units = channels / kChannels;
     // Unrolled, a short loop would be left scalar.
 #pragma GCC unroll 1
-    for (int index = 0; index < channels / kChannels; ++index) {
+    for (int index = 0; index < units; ++index) {
       const unsigned unit = load<Unit>(from + index * kBytes);
       for (int part = 0; part < kChannels; ++part) {
         to[index * kChannels + part] = Format<kType>::widen(unit >> part * kBits & ~0U >> (32 - kBits));

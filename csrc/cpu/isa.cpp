@@ -45,6 +45,7 @@ bool fitsBFloat16(const CacheTensor& tensor, int dim, bool meetsQueries) {
   if (meetsQueries && tensor.factor.hasChannels()) return false;
   if (!scalesEachChannel(tensor, dim)) return true;
   const Element scaleType = tensor.tokenScales.type;
+  // A power of two keeps any narrow value exact, and 4-bit values and one-byte scales have few bits between them.
   return scaleType == Element::kFloat8E8M0 || traitsOf(tensor.type).bits + traitsOf(scaleType).bits <= 12;
 }
 

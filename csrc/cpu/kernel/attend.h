@@ -34,8 +34,8 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
     for (int first = 0; first < task.heads; first += task.headsPerFetch) {
       const int after = first + task.headsPerFetch;
       const bool last = after == task.heads;
-      Prefetcher prefetcher =
-          prefetcherFor(problem, task, last ? next : tile, last ? 0 : after, task.headsPerFetch * work, scratch);
+      Prefetcher prefetcher = prefetcherFor(problem, task, last ? next : tile, last ? 0 : after,
+                                            task.headsPerFetch * work, Math::kLanes, scratch);
       for (int head = first; head < after; ++head) {
         typename Math::Floats decay[kMaxRowsPerHead / kQuad];
         keys.locate(tile, head);

@@ -3,6 +3,8 @@
 namespace xqa::detail::cpu {
 namespace {
 
+constexpr int kLanesPerChannelForL1 = 10;  // of work, for each chunk
+
 // Gives `sink.add(address, bytes)` the memory that holds a tile's tokens at some heads, each `headBytes` long.
 template <typename Tensor, typename Sink>
 void listRanges(const Tensor& tensor, const Tile& tile, int firstHead, int heads, Int64 headBytes, Sink& sink) {
@@ -71,11 +73,14 @@ struct PageList {
 
 }  // namespace
 
-Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work,
+Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work, int lanes,
                          Scratch& scratch) {
   RangeList list{scratch.ranges};
   listRanges(problem, task, tile, head, list);
-  return {list.ranges, list.count, list.chunks, work};
+  // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
+  // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
+  const bool intoL1 = work * lanes >= list.chunks * kLanesPerChannelForL1 * greater(problem.dim, 128);
+  return {list.ranges, list.count, list.chunks, work, intoL1};
 }
 
 void PageWarmer::cover(const Problem& problem, const Task& task, int needed) {

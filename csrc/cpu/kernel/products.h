@@ -167,8 +167,8 @@ struct ProductsOf : Products<Math> {
     constexpr int kScaleBytes = Reader::kScaling == Scaling::kFloats ? sizeof(float) : 1;
     const Int64 group =
         kChannels >= kGroup ? number * (kChannels / kGroup) : number / (kGroup / lesser(kChannels, kGroup));
-    Reader::read({stretch.vectors[token] + number * kBytes, stretch.scales[token] + group * kScaleBytes, stretch.table},
-                 operands);
+    const char* scales = Reader::kScaling == Scaling::kNone ? nullptr : stretch.scales[token] + group * kScaleBytes;
+    Reader::read({stretch.vectors[token] + number * kBytes, scales, stretch.table}, operands);
   }
 
   // For a block of keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which

@@ -150,7 +150,7 @@ struct Scaled : Unscaled {
   }
 };
 
-// How the two products multiply: here in float32, one operand to a word. avx512_bf16.cpp has the other way.
+// How the two products multiply: here in float32, one operand to a word. The bf16 paths have the other way.
 template <typename Isa>
 struct Float32Math : Isa {
   using Floats = typename Isa::Floats;
@@ -169,7 +169,6 @@ struct Float32Math : Isa {
   // Where that puts the operand at each place.
   static constexpr int mixedPlace(int place) { return place; }
 
-  // A reader, or nothing for a format that these products are never given.
   template <Element kType, Scaling kScaling>
   static constexpr auto reader() {
     if constexpr (Isa::kWidens && Format<kType>::kTraits.bits == 4 && kScaling != Scaling::kFloats) {

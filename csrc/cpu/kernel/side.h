@@ -10,6 +10,7 @@ class Side {
   using P = Products<Math>;
   using Floats = typename Math::Floats;
   static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
+  static constexpr int kMostQuadsInPlace = 4;  // more are worth a compact copy of values that need no widening
 
   struct ScaleValue {
     float value;
@@ -17,6 +18,7 @@ class Side {
   };
 
  public:
+  // `side` is 0 for the keys and 1 for the values.
   Side(const CacheTensor& tensor, int dim, const Task& task, Scratch& scratch, int side)
       : tensor_(tensor),
         task_(task),
@@ -53,6 +55,7 @@ class Side {
         makeOperands(query, loops_.forOneRow ? reinterpret_cast<char*>(packed) : operands);
         if (loops_.forOneRow) continue;
 
+        // As scoreOperands or a reader's score takes them.
         const int together = inRegisters_ || quad == (quads_ & ~1) ? 1 : 2;
         packed -= quad % together * (spans - 1) * kLanes;
         for (int span = 0; span < spans; ++span) {
@@ -111,7 +114,8 @@ class Side {
                   reinterpret_cast<const float*>(decay), out, padded(dim_), quads_};
     forEachStretch(loops_.channels, [&](const Stretch& stretch) {
       if (!asTheyAre) prepareWeights(stretch);
-      if (inRegisters_ || (loops_.isOperand && quads_ <= 4)) return loops_.weigh(stretch, to, prefetcher);
+      if (inRegisters_ || (loops_.isOperand && quads_ <= kMostQuadsInPlace))
+        return loops_.weigh(stretch, to, prefetcher);
       for (Stretch part = stretch; part.first < stretch.end; part.first = part.end) {
         part.end = lesser(part.first + kChannelStep, stretch.end);
         loops_.stageValues(part, scratch_.staged, prefetcher);

@@ -15,7 +15,11 @@
 #include "cpu/elements.h"
 #include "cpu/kernel.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#define XQA_UNROLL  // with a check on every load, unrolled loops would take minutes to compile
+#else
 #define XQA_UNROLL _Pragma("GCC unroll 16")
+#endif
 #define XQA_APART __attribute__((noinline))       // inlined, its loops would lose registers to the caller
 #define XQA_RARE __attribute__((cold, noinline))  // spares the compiler
 
