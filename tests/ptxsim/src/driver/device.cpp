@@ -150,6 +150,7 @@ Driver::Driver()
       report_path(setting("PTXSIM_REPORT", "")),
       refuses_tensor_maps(numericSetting("PTXSIM_REFUSE_TENSOR_MAPS", "0") != 0),
       contexts(numericSetting("PTXSIM_DEVICES", "1")) {
+  if (const auto sms = numericSetting("PTXSIM_SMS", "0")) architecture.multiprocessors = sms;
   for (size_t device = 0; device < contexts.size(); ++device) contexts[device].device = static_cast<int>(device);
 }
 
