@@ -83,6 +83,7 @@ void Describer::describeBatch() {
   problem_.heads = atMost(kMaxHeads, tensor.shape[tokenAxes()], first.name, "heads");
   atMost(std::numeric_limits<int>::max(), int64_t{problem_.tokens} * problem_.heads, first.name, "tokens x heads");
   problem_.group = problem_.heads / problem_.kvHeads;
+  problem_.byGroup = Divisor::of(problem_.group);
 }
 
 void Describer::describePacking() {

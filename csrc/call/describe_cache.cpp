@@ -38,6 +38,7 @@ void Describer::describeCache() {
   cache.rows = atMost(std::numeric_limits<int>::max(), kv.k.shape[0], k.name, "rows");
   cache.slotsPerRow = atMost(kMaxTokens, kv.k.shape[slotAxis()], k.name, "slots in a row");
   cache.cyclicFrom = -1;
+  cache.lap = Divisor::of(cache.slotsPerRow);
   cache.k.factor = cacheFactor("k_scale", kv.kScale, problem_.dim);
   cache.v.factor = cacheFactor("v_scale", kv.vScale, problem_.valueDim);
   cache.k.tokenScales = tokenScales({"k_token_scales", kv.kTokenScales}, k, problem_.dim);
@@ -125,6 +126,7 @@ void Describer::describeLinearBuffer() {
       refuse("cyclic_from must be one of the buffer's ", cache.capacity, " slots, not ", *cyclicFrom_);
     }
     cache.cyclicFrom = static_cast<int>(*cyclicFrom_);
+    cache.lap = Divisor::of(cache.slotsPerRow - cache.cyclicFrom);
   }
   if (table_.tensor) {
     requireRowForEachRequest(table_, 2, "[batch, slots]");

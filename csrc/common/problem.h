@@ -128,6 +128,7 @@ struct Cache {
   int rows, slotsPerRow;
   int capacity;       // slots that one request can address, capped at kMaxTokens
   int cyclicFrom;     // -1 unless the buffer is cyclic
+  Divisor lap;        // the slots of a row, from `cyclicFrom` on
   int sharedPrefix;   // every request reads its first so many tokens from request 0; at most `cyclicFrom`, if cyclic
   bool valuesInKeys;  // v is the leading channels of k, with the same type and token scales, as in latent attention
 };
@@ -156,6 +157,7 @@ struct Problem {
   int tokens;   // new tokens in the whole batch
   int maxQLen;  // every request's count, unless cuSeqlensQ is given
   int heads, kvHeads, group;
+  Divisor byGroup;
   int dim, valueDim;  // in channels, however many a byte holds
 
   TokenTensor q, out, lse;

@@ -34,7 +34,8 @@ XQA_INLINE int ropeLimit(const Problem& problem) {
 XQA_INLINE bool isIrregular(const Problem& problem) {
   return problem.cuSeqlensQ.data != nullptr || problem.seqStarts.data != nullptr || problem.window < kMaxTokens ||
          problem.seesLaterTokens || problem.cache.cyclicFrom >= 0 || problem.cache.sharedPrefix > 0 ||
-         ropeLimit(problem) < problem.cache.capacity;
+         ropeLimit(problem) < problem.cache.capacity || problem.seqLens.data == nullptr || problem.seqLens.isInt64 ||
+         (problem.batch > 1 && problem.seqLens.stride != sizeof(int));
 }
 
 struct Request {
@@ -110,7 +111,8 @@ template <unsigned kMay = kAnyOption>
 XQA_INLINE Request loadRequest(const Problem& problem, int index) {
   constexpr bool kAny = (kMay & kIrregular) != 0;
   const Cache& cache = problem.cache;
-  const StoredIndex length = kAny ? problem.seqLens.loadIfAny(index) : problem.seqLens.load(index);
+  const StoredIndex length = kAny ? problem.seqLens.loadIfAny(index)
+                                  : StoredIndex{reinterpret_cast<const int*>(problem.seqLens.data)[index], 0, false};
   const StoredIndex start = kAny ? problem.seqStarts.loadIfAny(index) : StoredIndex{};
   Request request{index, 0, problem.maxQLen, 0, 0, Fault::kNone};
   if (kAny && problem.cuSeqlensQ.data != nullptr) loadPackedQueries(problem, request);
@@ -149,9 +151,8 @@ struct Wrapped {
 };
 
 XQA_INLINE Wrapped wrapped(const Cache& cache, int token) {
-  const int origin = greater(cache.cyclicFrom, 0);
-  const unsigned period = cache.slotsPerRow - origin, laps = greater(token - origin, 0) / period;
-  return {laps, static_cast<int>(token - laps * period)};
+  const unsigned laps = cache.lap.into(greater(token - greater(cache.cyclicFrom, 0), 0));
+  return {laps, static_cast<int>(token - laps * cache.lap.value)};
 }
 
 // The entry of the request's table that holds a token's row.

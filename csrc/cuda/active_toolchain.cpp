@@ -77,8 +77,13 @@ void ActiveToolchain::log(bool isWarning, const std::string& message) const {
 }
 
 // -lineinfo leaves the machine code as it is, and gives profilers, sanitizers and the simulator the source lines.
+// NVRTC 12 takes a generic lambda for host code without -default-device.
 std::vector<std::string> compileOptions(const KernelSpec& spec) {
-  return {"-std=c++17", "-lineinfo", "--ptxas-options=-v", "--gpu-architecture=" + spec.target()};
+  std::vector<std::string> options{"-std=c++17", "-lineinfo", "-default-device", "--ptxas-options=-v",
+                                   "--gpu-architecture=" + spec.target()};
+  // Left to itself, ptxas moves loads ahead until these kernels' few free registers are gone, and then spills.
+  if (spec.warpRows() == 32) options.emplace_back("--ptxas-options=--register-usage-level=2");
+  return options;
 }
 
 }  // namespace detail

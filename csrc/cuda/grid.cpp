@@ -13,6 +13,11 @@ constexpr int kReservedSharedBytes = 1024;  // by the driver, for every block
 constexpr float kLargeBytes = 32 << 20;
 constexpr int kSmallRun = 2 * kPieceOverhead;
 
+// In tiles. Spread says what each is for.
+struct Runs {
+  int large, small, shortest;
+};
+
 // No unit has more tiles than this. A window and its sink tokens, or a chunk, may each straddle tiles.
 int mostTiles(const Problem& problem) {
   const int tokens = TokenSet::most(problem);
@@ -22,14 +27,11 @@ int mostTiles(const Problem& problem) {
 
 // A cut costs a partial result and a second read of the queries. A large call's runs keep that to a few percent of
 // the bytes, with a cap that keeps many rows from running on a handful of SMs. Latent attention needs every SM anyway.
-Spread spreadFor(const Problem& problem, const PlanTarget& target, const Geometry& geometry, int rows) {
-  const int pieceBytes = rows * 4 * (problem.dim + partialPitch(problem.valueDim));
-  const int largeRun = geometry.isSliced() ? 0 : std::min(28 * pieceBytes, 512 << 10) / geometry.tileBytes();
-  const auto tuned = [&](int run) {
-    return static_cast<float>(target.tuning.shortestRun > 0 ? target.tuning.shortestRun : run);
-  };
-  return {kLargeBytes / geometry.tileBytes(), tuned(std::max(largeRun, kSmallRun)), tuned(kSmallRun),
-          tuned(rows <= 16 ? 4 : 8), target.smCount};
+Runs runsFor(const Problem& problem, const Tuning& tuning, const Geometry& geometry, int rows) {
+  if (tuning.shortestRun > 0) return {tuning.shortestRun, tuning.shortestRun, tuning.shortestRun};
+  const int pieceBytes = rows * (2 * problem.dim + 4 * partialPitch(problem.valueDim));
+  const int large = geometry.isSliced() ? 0 : std::min(36 * pieceBytes, 512 << 10) / geometry.tileBytes();
+  return {std::max(large, kSmallRun), kSmallRun, rows <= 16 ? 4 : 8};
 }
 
 // Packed tokens bound both how many requests can be long, and their rows.
@@ -40,7 +42,7 @@ Int64 mostUnits(const Problem& problem, const Schedule& schedule) {
   return rowTiles * problem.kvHeads;
 }
 
-void chooseCuts(const Problem& problem, int tiles, Int64 units, Schedule& schedule) {
+void chooseCuts(const Problem& problem, int tiles, Int64 units, int longestWhole, Schedule& schedule) {
   schedule.maxParts = 1;
   if (problem.batchInvariant) {
     schedule.cuts = Cuts::kFixed;
@@ -51,18 +53,15 @@ void chooseCuts(const Problem& problem, int tiles, Int64 units, Schedule& schedu
     return;
   }
   // Short units stay whole, which saves the second launch. So do more of them than a float can count parts of.
-  const Spread& spread = schedule.spread;
-  const float whole = units >= spread.smCount ? spread.largeRun : 2 * spread.shortestRun - 1;
-  schedule.cuts = static_cast<float>(tiles) > whole && units < 1 << 22 ? Cuts::kEven : Cuts::kFixed;
+  schedule.cuts = tiles > longestWhole && units < 1 << 22 ? Cuts::kEven : Cuts::kFixed;
 }
 
 // As many as Line could want, whatever the lengths turn out to be.
-int blocksFor(const PlanTarget& target, const KernelSpec& spec, const Spread& spread, Int64 items, Int64 tiles) {
+int blocksFor(const PlanTarget& target, const KernelSpec& spec, const Runs& runs, Int64 items, Int64 tiles) {
   const int fitInSharedMemory = target.sharedBytesPerSM / (spec.sharedBytes() + kReservedSharedBytes);
   const int resident = target.smCount * std::clamp(fitInSharedMemory, 1, spec.blocksPerSM);
-  const auto runs = [&](Int64 cost, float run) { return std::max(items, cost / static_cast<Int64>(run)); };
-  if (runs(tiles + items * kPieceOverhead, spread.smallRun) >= resident) return resident;
-  return static_cast<int>(std::clamp<Int64>(runs(tiles, spread.shortestRun), 1, target.smCount));
+  if (std::max(items, (tiles + items * kPieceOverhead) / runs.small) >= resident) return resident;
+  return static_cast<int>(std::clamp<Int64>(std::max(items, tiles / runs.shortest), 1, target.smCount));
 }
 
 void addMerge(const Problem& problem, const PlanTarget& target, Grid& grid) {
@@ -92,19 +91,26 @@ Grid gridFor(const Problem& problem, const PlanTarget& target, const KernelSpec&
   schedule.mostQueries = mostQueries;
   const Int64 mostRows = Int64{problem.group} * (listsTokens(problem) ? 1 : mostQueries);
   schedule.slotRows = std::clamp<Int64>(mostRows, 1, schedule.rowTile);
-  schedule.spread = spreadFor(problem, target, spec, schedule.slotRows);
 
   const int tiles = mostTiles(problem);
   const Int64 units = mostUnits(problem, schedule);
-  chooseCuts(problem, tiles, units, schedule);
+  const Runs runs = runsFor(problem, target.tuning, spec, schedule.slotRows);
+  chooseCuts(problem, tiles, units, units >= target.smCount ? runs.large : 2 * runs.shortest - 1, schedule);
   const Int64 items = units * schedule.maxParts;
   if (items > std::numeric_limits<int>::max()) throw UnsupportedError("the batch is too large for batch_invariant");
   while ((units * tiles + items * kPieceOverhead) >> schedule.costShift >= Int64{1} << 30) ++schedule.costShift;
 
   schedule.isPlain = !isIrregular(problem) && problem.batch <= kWarpSize && schedule.maxParts == 1 &&
                      rowTilesOf(problem, problem.maxQLen, schedule.rowTile) == 1 && schedule.costShift == 0;
-  grid.blocks = blocksFor(target, spec, schedule.spread, items, schedule.cuts == Cuts::kEven ? units * tiles : 0);
-  schedule.spread.smCount = std::min(target.smCount, grid.blocks);
+  grid.blocks = blocksFor(target, spec, runs, items, schedule.cuts == Cuts::kEven ? units * tiles : 0);
+  const auto real = [](Int64 value) { return static_cast<float>(value); };
+  schedule.spread = {real(Int64{1} << schedule.costShift),
+                     kLargeBytes / real(spec.tileBytes()),
+                     1 / real(runs.large),
+                     1 / real(runs.small),
+                     1 / real(runs.shortest),
+                     real(grid.blocks),
+                     real(std::min(target.smCount, grid.blocks))};
   addMerge(problem, target, grid);
   return grid;
 }

@@ -89,9 +89,9 @@ constexpr std::array<std::pair<unsigned, const char*>, 9> kOptionNames{{{kValues
 
 bool attends(KernelKind kind) { return kind == KernelKind::kAmpere || kind == KernelKind::kHopper; }
 
-// A geometry goes to the compiler, and is compared, as its words, so that no list of its fields needs keeping up.
+// A geometry goes to the compiler, and is compared, as its words.
 static_assert(std::has_unique_object_representations_v<KernelSpec>);
-using GeometryWords = std::array<unsigned, sizeof(Geometry) / sizeof(unsigned)>;
+using GeometryWords = std::array<int, sizeof(Geometry) / sizeof(int)>;
 
 }  // namespace
 
@@ -174,9 +174,10 @@ std::string KernelSpec::source() const {
   std::string source = "#include \"kernels/geometry.h\"\nusing namespace xqa::detail;\n";
   std::string bounds = std::to_string(threads());
   if (attends(kind)) {
-    source += "constexpr unsigned kWords[] = {";
-    for (const unsigned word : bitCast<GeometryWords, Geometry>(*this)) source += std::to_string(word) + ", ";
-    source += "};\nconstexpr Geometry kGeometry = __builtin_bit_cast(Geometry, kWords);\n";
+    source += "constexpr Geometry kGeometry{";
+    for (const int word : bitCast<GeometryWords, Geometry>(*this))
+      source += "GeometryWord{" + std::to_string(word) + "}, ";
+    source += "};\n";
     source += std::string("#define XQA_USES_WGMMA ") + (usesWgmma() ? "1\n" : "0\n");
     bounds += ", " + std::to_string(blocksPerSM);
   }

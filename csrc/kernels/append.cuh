@@ -20,11 +20,19 @@ XQA_INLINE int requestOfPackedToken(const Problem& problem, int token) {
 #pragma unroll 1
   for (int count = problem.batch; count > 1;) {
     const int step = ceilDiv<unsigned>(count, kProbes * kWarpSize), end = low + count;
+    const auto indexAt = [&](int probe) { return lesser(low + (probe * kWarpSize + laneIndex()) * step, end - 1); };
+    StoredIndex entries[kProbes], earlier[kProbes];
+#pragma unroll
+    for (int probe = 0; probe < kProbes; ++probe) {
+      entries[probe] = problem.cuSeqlensQ.load(indexAt(probe));
+      earlier[probe] = problem.cuSeqlensQ.load(greater(indexAt(probe) - 1, 0));
+    }
     unsigned passed = 0;
 #pragma unroll
     for (int probe = 0; probe < kProbes; ++probe) {
-      const int index = low + (probe * kWarpSize + laneIndex()) * step;
-      if (queryBoundary(problem, lesser(index, end - 1)) <= token && index < end) passed = index;
+      const int index = indexAt(probe);
+      if (queryBoundary(problem, index, entries[probe].saturated(), earlier[probe].saturated()) <= token)
+        passed = index;
     }
     low = greater<int>(low, largestOfLanes(passed));
     count = lesser(step, end - low);
@@ -34,63 +42,62 @@ XQA_INLINE int requestOfPackedToken(const Problem& problem, int token) {
 
 struct NewToken {
   Request request;
-  int index;  // in a TokenTensor
-  Location location;
-  Int64 ropeRow;
+  int index;      // in a TokenTensor
+  int query;      // -1 if it is not to be stored
+  Int64 ropeRow;  // -1 if it is not to be turned
   bool isPastRope;
 
   XQA_INLINE static NewToken at(const Problem& problem, int flat) {
     const bool packed = problem.cuSeqlensQ.data != nullptr;
-    const int request = packed ? requestOfPackedToken(problem, flat) : flat / problem.maxQLen;
-    NewToken token{loadRequest(problem, request), packed ? flat : flat % problem.maxQLen, {-1, 0}, -1, false};
-    const int query = token.index - token.request.firstQuery;
-    if (!problem.appends || token.request.fault != Fault::kNone || query < 0 || query >= token.request.qLen)
-      return token;
+    const Request request = loadRequest(problem, packed ? requestOfPackedToken(problem, flat) : flat / problem.maxQLen);
+    const int index = packed ? flat : flat % problem.maxQLen, query = index - request.firstQuery;
+    if (!problem.appends || request.fault != Fault::kNone || query < 0 || query >= request.qLen)
+      return {request, index, -1, -1, false};
 
-    if (problem.rope.pairs > 0) token.ropeRow = ropeRowOf(problem, token.request, query);
-    token.location = locateNew(problem, token.request, query);
-    if (problem.ropePositions.data != nullptr && (token.ropeRow < 0 || token.ropeRow >= problem.rope.positions)) {
-      token.ropeRow = -1;
-      token.isPastRope = problem.slots.data != nullptr || token.request.prefix() + query >= 0;
-    }
-    return token;
+    const Int64 ropeRow = problem.rope.pairs > 0 ? ropeRowOf(problem, request, query) : -1;
+    if (problem.ropePositions.data == nullptr || (ropeRow >= 0 && ropeRow < problem.rope.positions))
+      return {request, index, query, ropeRow, false};
+    return {request, index, -1, -1, problem.slots.data != nullptr || request.prefix() + query >= 0};
   }
 };
 
 // A thread's channels of one vector. Those past its end are zeros.
 class Channels {
  public:
+  // Only starts the loads.
   XQA_INLINE Channels(const Problem& problem, const Move& move, const NewToken& token, int head, int first)
-      : move_(move), head_(head), first_(first) {
+      : problem_(problem),
+        move_(move),
+        head_(head),
+        first_(first),
+        turning_(move.turns && token.ropeRow >= 0 ? 2 * problem.rope.pairs : 0) {
     const Rope& rope = problem.rope;
     const char* from = move.from.address(token.request.index, token.index, head);
-    const int turning = move.turns && token.ropeRow >= 0 ? 2 * rope.pairs : 0;
-    const auto isFirst = [&](int channel) { return rope.interleaved ? channel % 2 == 0 : channel < rope.pairs; };
-
-    unsigned own[kThreadChannels], partners[kThreadChannels] = {}, cos[kThreadChannels] = {}, sin[kThreadChannels] = {};
 #pragma unroll
     for (int i = 0; i < kThreadChannels; ++i) {
       const int channel = lesser(first + i, move.channels - 1);
-      own[i] = loadFloatCode(problem.type, from + channel * move.from.channelStride);
-      if (channel >= turning) continue;
-      const int partner = channel + (isFirst(channel) ? 1 : -1) * (rope.interleaved ? 1 : rope.pairs);
+      loads_[i] = {loadFloatCode(problem.type, from + channel * move.from.channelStride),
+                   move.cache.factor.of(head, channel)};
+      if (channel >= turning_) continue;
+      const int partner = channel + (leadsPair(channel) ? 1 : -1) * (rope.interleaved ? 1 : rope.pairs);
       const int pair = rope.interleaved ? channel / 2 : lesser(channel, partner);
-      partners[i] = loadFloatCode(problem.type, from + partner * move.from.channelStride);
-      cos[i] = loadFloatCode(rope.cos.type, rope.cos.address(token.ropeRow, pair));
-      sin[i] = loadFloatCode(rope.sin.type, rope.sin.address(token.ropeRow, pair));
+      loads_[i].partner = loadFloatCode(problem.type, from + partner * move.from.channelStride);
+      loads_[i].cos = loadFloatCode(rope.cos.type, rope.cos.address(token.ropeRow, pair));
+      loads_[i].sin = loadFloatCode(rope.sin.type, rope.sin.address(token.ropeRow, pair));
     }
-    float factors[kThreadChannels];
-#pragma unroll
-    for (int i = 0; i < kThreadChannels; ++i)
-      factors[i] = move.cache.factor.of(head, lesser(first + i, move.channels - 1));
+  }
+
+  XQA_INLINE void turnAndScale(bool faulty) {
+    const Rope& rope = problem_.rope;
 #pragma unroll
     for (int i = 0; i < kThreadChannels; ++i) {
-      float value = widenFloat(problem.type, own[i]);
-      if (first + i < turning) {
-        const float turned = __fmul_rn(widenFloat(problem.type, partners[i]), widenFloat(rope.sin.type, sin[i]));
-        value = __fmul_rn(value, widenFloat(rope.cos.type, cos[i])) + (isFirst(first + i) ? -turned : turned);
+      const Loads& loads = loads_[i];
+      float value = widenFloat(problem_.type, loads.own);
+      if (first_ + i < turning_) {
+        const float turned = __fmul_rn(widenFloat(problem_.type, loads.partner), widenFloat(rope.sin.type, loads.sin));
+        value = __fmul_rn(value, widenFloat(rope.cos.type, loads.cos)) + (leadsPair(first_ + i) ? -turned : turned);
       }
-      values_[i] = first + i >= move.channels ? 0 : token.isPastRope ? notANumber() : value / factors[i];
+      values_[i] = first_ + i >= move_.channels ? 0 : faulty ? notANumber() : value / loads.factor;
     }
   }
 
@@ -140,8 +147,20 @@ class Channels {
     if (bits <= 8) *to = static_cast<char>(code);
   }
 
+  XQA_INLINE bool leadsPair(int channel) const {
+    return problem_.rope.interleaved ? channel % 2 == 0 : channel < problem_.rope.pairs;
+  }
+
+  struct Loads {
+    unsigned own;
+    float factor;
+    unsigned partner = 0, cos = 0, sin = 0;
+  };
+
+  const Problem& problem_;
   const Move& move_;
-  int head_, first_;
+  int head_, first_, turning_;
+  Loads loads_[kThreadChannels];
   float values_[kThreadChannels];
 };
 
@@ -151,11 +170,12 @@ XQA_INLINE void moveVector(const AppendParams& params, const NewToken& token, in
   int head = lesser(vector, params.vectors - 1);
   while (head >= move->vectors) head -= move++->vectors;
   Channels channels(problem, *move, token, head, firstChannel);
+  const Location location = token.query < 0 ? Location{-1, 0} : locateNew(problem, token.request, token.query);
+  channels.turnAndScale(token.isPastRope);
 
-  const Location& location = token.location;
   const bool toScratch = move->scratch.data != nullptr;
-  const bool stores = vector < params.vectors && firstChannel < move->channels &&
-                      (toScratch || (location.isInside(problem.cache) && !token.isPastRope));
+  const bool stores =
+      vector < params.vectors && firstChannel < move->channels && (toScratch || location.isInside(problem.cache));
   if (problem.cache.k.tokenScales.group > 0 || problem.cache.v.tokenScales.group > 0)
     channels.takeOutScales(location, stores);
   if (!stores) return;

@@ -28,7 +28,7 @@ constexpr int kSlices = kGeometry.slices(), kRowGroups = kRowTile / kWarpRows;
 constexpr int kTeams = kGeometry.teams, kTeamWarps = kGeometry.teamWarps();
 constexpr int kComputeWarps = kGeometry.computeWarps(), kComputeThreads = kComputeWarps * kWarpSize;
 constexpr int kStages = kGeometry.stages;
-constexpr bool kUsesWgmma = kGeometry.usesWgmma();
+constexpr bool kIsHopper = kGeometry.isHopper(), kUsesWgmma = kGeometry.usesWgmma();
 
 constexpr int kQueryOffset = kGeometry.queryOffset();
 constexpr int kExchangeOffset = kGeometry.exchangeOffset();

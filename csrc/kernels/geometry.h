@@ -10,7 +10,7 @@ constexpr int kTileTokens = 16;  // the grain of the schedule, of a copy and of 
 constexpr int kLoadBytes = 32;   // one ldmatrix reads this much of each of a tile's tokens
 constexpr int kMaxComputeWarps = 8;
 constexpr int kMaxStages = 16;
-constexpr int kLineBytes = 256, kPipelineBytes = 320, kStashBytes = 128;
+constexpr int kLineBytes = 256, kRingsBytes = 1024, kStashBytes = 160;
 
 enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend };
 
@@ -101,10 +101,21 @@ struct Geometry {
     return kTileTokens * (scales + (shape.has(kLists) ? 4 : 0));
   }
 
-  // wgmma reads the queries from shared memory, and on mma.sync one team hands them to the others there.
-  XQA_INLINE constexpr int queryBytes() const {
-    return usesWgmma() || teams > 1 ? 2 * shape.rows * slices() * warpQueryChannels() : 0;
+  // wgmma reads the queries from shared memory, and on mma.sync teams share them there. The pitch avoids bank
+  // conflicts.
+  XQA_INLINE constexpr int queryPitch(const VectorShape& vector) const {
+    return 2 * slices() * warpChannels(vector) + (usesWgmma() ? 0 : vector.loadChannels());
   }
+  XQA_INLINE constexpr int queryBytes() const {
+    if (!usesWgmma() && teams == 1) return 0;
+    return shape.rows * (queryPitch(shape.keys) + (shape.has(kQv) ? queryPitch(shape.values) : 0));
+  }
+  // Beside the outputs of 32 rows, only 128 channels of queries fit in registers. The last steps of q, of 16 channels
+  // each, are parked in shared memory.
+  XQA_INLINE constexpr int parkedSteps() const {
+    return warpRows() == 32 ? clamped(warpQueryChannels() - 128, 0, warpChannels(shape.keys)) / 16 : 0;
+  }
+  XQA_INLINE constexpr int parkedBytes() const { return computeWarps() * warpRows() * parkedSteps() * 32; }
   // Where the slices add up their products, and on mma.sync hand back the weights.
   XQA_INLINE constexpr int exchangeBytes() const {
     if (!isSliced()) return 0;
@@ -128,11 +139,23 @@ struct Geometry {
   XQA_INLINE constexpr int exchangeOffset() const {
     return greater(queryOffset() + queryBytes(), scratchOffset() + scratchBytes());
   }
-  XQA_INLINE constexpr int noteOffset() const { return exchangeOffset() + exchangeBytes(); }
+  XQA_INLINE constexpr int parkedOffset() const { return exchangeOffset() + exchangeBytes(); }
+  XQA_INLINE constexpr int noteOffset() const { return parkedOffset() + parkedBytes(); }
   XQA_INLINE constexpr int lineOffset() const { return noteOffset() + stages * stageTiles() * noteBytes(); }
-  XQA_INLINE constexpr int pipelineOffset() const { return lineOffset() + kLineBytes; }
-  XQA_INLINE constexpr int stashOffset() const { return pipelineOffset() + kPipelineBytes; }
-  XQA_INLINE constexpr int sharedBytes() const { return stashOffset() + (isSliced() ? warps() * kStashBytes : 0); }
+  XQA_INLINE constexpr int controlOffset() const { return lineOffset() + kLineBytes; }
+  XQA_INLINE constexpr int sharedBytes() const {
+    return controlOffset() + (isHopper() ? kRingsBytes : isSliced() ? warps() * kStashBytes : 0);
+  }
+};
+
+// Any field of a Geometry. The host hands one to the compiler as these, so that no list of its fields needs keeping up.
+struct GeometryWord {
+  int bits;
+
+  XQA_INLINE constexpr operator int() const { return bits; }
+  XQA_INLINE constexpr operator unsigned() const { return bits; }
+  XQA_INLINE constexpr operator Element() const { return static_cast<Element>(bits); }
+  XQA_INLINE constexpr operator KernelKind() const { return static_cast<KernelKind>(bits); }
 };
 
 }  // namespace xqa::detail

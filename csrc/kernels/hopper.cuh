@@ -18,7 +18,7 @@ using Attention = MmaAttention;
 #endif
 
 // Three warpgroups start with 168 registers a thread, too few for 256 channels of output.
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 
 constexpr int kNoRow = -1;  // outside the tensor map, so that the tile arrives as zeros
 
@@ -31,8 +31,15 @@ XQA_INLINE void copyTile(const Panels& panels, const TensorMap& map, int row, in
   }
 }
 
+XQA_INLINE void announce(const Piece& piece, PieceRing& pieces) {
+  pieces.waitUntilDrained();
+  if (electOne()) pieces.fill(piece, 0);
+  pieces.advance();
+}
+
 // The lanes look up 32 tiles at once, which keeps the block table's latency out of most stages.
-XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pipeline& pipeline) {
+// The consumers hear of the piece once its first stage is on its way, and load their queries as that arrives.
+XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, StageRing& stages, PieceRing& pieces) {
   const Cache& cache = params.attention.problem.cache;
 #pragma unroll 1
   for (int first = piece.firstTile; first < piece.endTile; first += kWarpSize) {
@@ -50,20 +57,22 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Pip
         rows[tile] = shuffle(ownRow, lane + tile);
         slots[tile] = shuffle(location.slot, lane + tile);
       }
-      pipeline.waitUntilDrained();
+      stages.waitUntilDrained();
       if (electOne()) {
-        Mbarrier& arrival = pipeline.beginFilling(lostTiles >> lane);
+        Mbarrier& arrival = stages.fill(lostTiles >> lane, HopperStage::kBytes);
 #pragma unroll
         for (int tile = 0; tile < kStageTiles; ++tile) {
-          const HopperStage to = pipeline.stage().fromTile(tile);
+          const HopperStage to = HopperStage::at(stages.slot()).fromTile(tile);
           copyTile(to.panels<Keys>(), params.keys, rows[tile], piece.unit.kvHead, slots[tile], arrival);
           if (!has(kValuesInKeys))
             copyTile(to.panels<Values>(), params.values, rows[tile], piece.unit.kvHead, slots[tile], arrival);
         }
       }
-      pipeline.advance();
+      stages.advance();
+      if (first + lane == piece.firstTile) announce(piece, pieces);
     }
   }
+  if (kept(piece.firstTile) >= piece.endTile) announce(piece, pieces);
 }
 
 // TMA brings whole tiles, and a token that nobody sees may hold NaN, which a weight of zero would not cancel.
@@ -90,21 +99,22 @@ XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece,
   return needed != 0;
 }
 
-XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, Pipeline& pipeline) {
+XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, StageRing& stages) {
   Attention attention(params.problem, piece);
   const int ownTile = kept(teamIndex() * Attention::kTiles);
+  const int endTile = piece.endTile;
   bool lostTokens = false;
 
 #pragma unroll 1
-  for (int first = piece.firstTile + ownTile; first - ownTile < piece.endTile; first += kStageTiles) {
-    const unsigned lostTiles = pipeline.waitUntilFilled() >> ownTile;
-    const HopperStage stage = pipeline.stage().fromTile(ownTile);
-    if (first < piece.endTile) {
+  for (int first = piece.firstTile + ownTile; first - ownTile < endTile; first += kStageTiles) {
+    const unsigned lostTiles = stages.waitUntilFilled() >> ownTile;
+    const HopperStage stage = HopperStage::at(stages.slot()).fromTile(ownTile);
+    if (first < endTile) {
       int firstTokens[Attention::kTiles];
 #pragma unroll
       for (int tile = 0; tile < Attention::kTiles; ++tile) {
         firstTokens[tile] = kMaxTokens;  // past every request's end
-        if (first + tile >= piece.endTile) continue;
+        if (first + tile >= endTile) continue;
         firstTokens[tile] = piece.tiles.firstPlace(first + tile);
         const bool needed =
             clearUnneededValues(params.problem, piece, stage.fromTile(tile).panels<Values>(), firstTokens[tile]);
@@ -112,38 +122,62 @@ XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, 
       }
       attention.attend(stage, firstTokens);
     }
-    pipeline.release();
-    pipeline.advance();
+    stages.release();
   }
   finishPiece(params, piece, attention, lostTokens);
 }
 
+XQA_INLINE void awaitRings() { syncBarrier(11, kComputeThreads + kWarpSize); }
+
+XQA_INLINE void produce(const HopperParams& hopper) {
+  const AttentionParams& params = hopper.attention;
+  prefetchTensorMap(hopper.keys);
+  prefetchTensorMap(hopper.values);
+  waitForPreviousKernel();
+  Run run(params);
+  awaitRings();
+
+  StageRing stages;
+  PieceRing pieces;
+  run.forEachPiece(params, [&](const Piece& piece, const Run& state) {
+    producePiece(hopper, piece, stages, pieces);
+    state.recordSplit(params);
+  });
+  announce({}, pieces);
+  run.clearUnusedSlots(params);
+}
+
+XQA_INLINE void consume(const AttentionParams& params) {
+  if (threadIdx.x == 0) {
+    StageRing::create();
+    PieceRing::create();
+  }
+  awaitRings();  // by when the producer has waited for the previous kernel
+  if (Run::isLargeBatch(params)) Run::priceLargeBatch(params);
+
+  StageRing stages;
+  for (PieceRing pieces;; pieces.release()) {
+    // Nine warps have 168 registers each, too few to hold the piece as well.
+    Either<(kComputeWarps > 4), const Piece&, const Piece> piece = pieces.waitUntilFilled();
+    if (piece.unit.rows == 0) break;
+    consumePiece(params, piece, stages);
+  }
+  writeBlankRows(params);
+}
+
 XQA_INLINE void runKernel(const HopperParams& hopper) {
   constexpr bool kTradesRegisters = kGeometry.tradesRegisters();
-  const AttentionParams& params = hopper.attention;
   const int warp = shuffle(warpIndex(), 0);  // which shows the compiler that the role is the same throughout a warp
-  if (warp == kComputeWarps && electOne()) {
-    prefetchTensorMap(hopper.keys);
-    if (!has(kValuesInKeys)) prefetchTensorMap(hopper.values);
-    Pipeline::create();
-  }
-  __syncthreads();
-  waitForPreviousKernel();
-
-  Run run(params);
-  Pipeline pipeline;
   if (warp >= kComputeWarps) {
     if constexpr (kTradesRegisters) giveUpRegisters<kProducerRegisters>();
-    if (warp > kComputeWarps) return;
-    run.forEachPiece(params, [&](const Piece& piece) { producePiece(hopper, piece, pipeline); });
-    exitThread();
+    if (warp == kComputeWarps) produce(hopper);
+    if constexpr (kTradesRegisters) return;
   }
-  if constexpr (kTradesRegisters) takeRegisters<kConsumerRegisters>();
-  run.forEachPiece(params, [&](const Piece& piece) {
-    if (keepsRecords()) run.recordSplit(params, piece);
-    consumePiece(params, stashed(piece), pipeline);
-  });
-  finishRun(params, run);
+  // A second test, in place of an else, keeps the producer's code first.
+  if (kept(warp) < kComputeWarps) {
+    if constexpr (kTradesRegisters) takeRegisters<kConsumerRegisters>();
+    consume(hopper.attention);
+  }
 }
 
 }  // namespace xqa::detail

@@ -19,10 +19,8 @@ class Logits {
   XQA_INLINE Logits(const Problem& problem, const Piece& piece) : problem_(problem), piece_(piece) {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
-      const Row row = rowOf(problem, piece.unit, lesser(Layout::row(i), piece.unit.rows - 1));
-      const int at = position(piece.request.prefix() + row.query);
-      sights_[i] = {row.query, at, chunkAround<kOptions>(problem, piece.request, at)};
-      if constexpr (has(kAlibi)) slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row.head) * kLog2E;
+      if constexpr (kKeepsSights) sights_[i] = findSight(i);
+      if constexpr (has(kAlibi)) slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row(i).head) * kLog2E;
     }
   }
 
@@ -50,13 +48,12 @@ class Logits {
       }
     }
     if constexpr (has(kAlibi)) {
-      forEach(
-          [&](float& x, int i, int, int at) { x -= slopes_[i] * static_cast<float>(abs(sights_[i].position - at)); });
+      forEach([&](float& x, int i, int, int at) { x -= slopes_[i] * static_cast<float>(abs(sight(i).position - at)); });
     }
     if (!has(kLists) && piece_.tokens.allSee(firstPlace, kTileTokens)) return;
     forEach([&](float& x, int i, int token, int at) {
       const bool seen =
-          has(kLists) ? token != kNoToken : sights_[i].template sees<kOptions>(problem_, piece_.request, token, at);
+          has(kLists) ? token != kNoToken : sight(i).template sees<kOptions>(problem_, piece_.request, token, at);
       if (!seen) x = -infinity();
     });
   }
@@ -67,6 +64,17 @@ class Logits {
     if (!has(kAlibi | kChunks) && problem_.window == kMaxTokens) return token;
     return positionOf<kOptions>(problem_, piece_.request, token);
   }
+
+  XQA_INLINE Row row(int i) const { return rowOf(problem_, piece_.unit, lesser(Layout::row(i), piece_.unit.rows - 1)); }
+
+  XQA_INLINE Sight findSight(int i) const {
+    const int query = row(i).query, at = position(piece_.request.prefix() + query);
+    return {query, at, chunkAround<kOptions>(problem_, piece_.request, at)};
+  }
+
+  // Without these options a sight is quickly found and rarely needed, and so not worth its registers.
+  static constexpr bool kKeepsSights = has(kDraftMask | kAlibi | kChunks);
+  XQA_INLINE Sight sight(int i) const { return kKeepsSights ? sights_[i] : findSight(i); }
 
   const Problem& problem_;
   const Piece& piece_;

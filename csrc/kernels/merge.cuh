@@ -8,6 +8,18 @@ namespace xqa::detail {
 
 constexpr int kMostSharers = 16;  // which leaves each part's channels in whole lines
 
+// In one request to memory, a word for each lane. Most blocks read nothing else.
+XQA_INLINE Split loadAsWarp(const Split& split) {
+  constexpr int kWords = sizeof(Split) / 4;
+  const int own = reinterpret_cast<const int*>(&split)[lesser(laneIndex(), kWords - 2)];  // the last is padding
+  struct {
+    int at[kWords];
+  } words;
+#pragma unroll
+  for (int word = 0; word < kWords; ++word) words.at[word] = shuffle(own, word);
+  return bitCast<Split>(words);
+}
+
 // A block's place among those that merge one unit.
 struct Merger {
   Split split;
@@ -17,7 +29,7 @@ struct Merger {
     const Schedule& schedule = params.schedule;
     const int column = blockIdx.x, height = gridDim.y, level = blockIdx.y;
     if (schedule.cuts == Cuts::kEven) {
-      const Split split = schedule.splits[column];
+      const Split split = loadAsWarp(schedule.splits[column]);
       return {split, level * split.parts + column / 2 - split.first, height * split.parts};
     }
     const Request request = loadRequest(params.problem, column / schedule.unitsPerRequest);

@@ -96,7 +96,7 @@ class MmaAttention {
       for (int block = 0; block < kRowBlocks; ++block)
         weights[block] = Weights::of(scores[2 * block], scores[2 * block + 1]);
     } else {
-      const SliceExchange exchange;
+      const SliceExchange exchange{};
       exchange.giveProducts(scores);
       if (exchange.hasBlock()) {
         float sums[2][2], factors[2] = {1, 1};

@@ -54,11 +54,11 @@ class DotProducts {
     const unsigned flags = operands_.forEachStep(stage, exponent, [&](int step, const unsigned (&k)[4]) {
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
-        const unsigned* q = &queries_.pairs[i / 2][2 * step];
-        mma<Side::kMathType>(products[i][0], products[i + 1][0], products[i][1], products[i + 1][1], k, {q[0], q[1]});
+        const uint2 q = queries_.operand(i / 2, step);
+        mma<Side::kMathType>(products[i][0], products[i + 1][0], products[i][1], products[i + 1][1], k, {q.x, q.y});
       }
     });
-    const float common = anyFlaggedNaN<Side::kType>(flags) ? notANumber() : powerOfTwo(exponent);
+    const float common = anyFlaggedNaN<Scales::kFlagged>(flags) ? notANumber() : powerOfTwo(exponent);
 
 #pragma unroll
     for (int j = 0; j < MmaLayout::kTokens; ++j) {
@@ -100,13 +100,14 @@ class WeightedValues {
   template <int kTiles, int kRows>
   XQA_INLINE void admit(const Stage<kTiles>& stage, float (&weights)[kRows][2]) {
     if constexpr (Scales::kOfTokens) {
-      followScales(stage);
-#pragma unroll
-      for (int j = 0; j < MmaLayout::kTokens; ++j) {
-        const float scale = Scales(stage).at(MmaLayout::token(j)) * powerOfTwo(-exponent_);
-#pragma unroll
-        for (auto& row : weights) row[j] *= scale;
+      const Scales scales(stage);
+      const float early = scales.at(MmaLayout::token(0)), late = scales.at(MmaLayout::token(1));
+      if (anyLane(fmaxf(fabsf(early), fabsf(late)) * inverse_ >= 1)) {
+        followScales(stage);
+        inverse_ = powerOfTwo(-exponent_);
       }
+#pragma unroll
+      for (auto& row : weights) row[0] *= early * inverse_, row[1] *= late * inverse_;
     }
   }
 
@@ -126,7 +127,7 @@ class WeightedValues {
   // Gives the sums their real size, short of v_scale. Once, after the last tile.
   XQA_INLINE void finish() {
     float factor = Values::kScaleCount > 0 ? powerOfTwo(exponent_) : 1;
-    if (anyFlaggedNaN<Values::kType>(flags_)) factor = notANumber();
+    if (anyFlaggedNaN<Scales::kFlagged>(flags_)) factor = notANumber();
 #pragma unroll
     for (int i = 0; i < MmaLayout::kRows; ++i) rescale(i, factor);
   }
@@ -158,6 +159,7 @@ class WeightedValues {
   Order operands_;
   float sums_[MmaLayout::kRows][kChannels] = {};
   int exponent_ = Scales::kLowestExponent;  // that the token scales so far were divided by
+  float inverse_ = powerOfTwo(-Scales::kLowestExponent);
   unsigned flags_ = 0;
 };
 

@@ -34,8 +34,8 @@ class Operands {
         unsigned* to = &pairs[tokenHalf(matrix)][byteHalf(matrix) * kPairs];
         Widened::template widen<kTransposed>(words[matrix], to);
         Widened::flagNaNs(words[matrix], flags);
-        if constexpr (TileScales<Side>::kOfOperands) scale(stage, load, matrix, scaleExponent, to);
       }
+      if constexpr (TileScales<Side>::kOfOperands) scale(stage, load, scaleExponent, pairs, flags);
 #pragma unroll
       for (int step = 0; step < kPairs; ++step) {
         const unsigned *early = &pairs[0][2 * step], *late = &pairs[1][2 * step];
@@ -51,12 +51,18 @@ class Operands {
   XQA_INLINE static constexpr int tokenHalf(int matrix) { return kTransposed ? matrix / 2 : matrix % 2; }
   XQA_INLINE static constexpr int byteHalf(int matrix) { return kTransposed ? matrix % 2 : matrix / 2; }
 
-  XQA_INLINE static void scale(const Stage<1>& stage, int load, int matrix, int exponent, unsigned* pairs) {
-    const int token = 8 * tokenHalf(matrix) + (kTransposed ? laneIndex() % 4 * 2 : laneIndex() / 4);
-    const unsigned multipliers = TileScales<Side>(stage).pairAt(token, token + (kTransposed ? 1 : 0),
-                                                                channelOf(load, byteHalf(matrix)), exponent);
+  XQA_INLINE static void scale(const Stage<1>& stage, int load, int exponent, unsigned (&pairs)[2][2 * kPairs],
+                               unsigned& flags) {
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) pairs[pair] = multiplyFloat16Pairs(pairs[pair], multipliers);
+    for (int half = 0; half < 2; ++half) {
+      const int token = 8 * half + (kTransposed ? laneIndex() % 4 * 2 : laneIndex() / 4);
+      unsigned multipliers[2];
+      TileScales<Side>(stage).multipliers(token, token + (kTransposed ? 1 : 0), channelOf(load, 0), exponent,
+                                          multipliers, flags);
+#pragma unroll
+      for (int i = 0; i < 2 * kPairs; ++i)
+        pairs[half][i] = multiplyFloat16Pairs(pairs[half][i], multipliers[i / kPairs]);
+    }
   }
 
   // The row that this lane names to ldmatrix.

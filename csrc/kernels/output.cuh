@@ -118,9 +118,8 @@ XQA_INLINE void clearPaddingTokens(const Problem& problem) {
   }
 }
 
-// Every computing warp must call this, after its last piece.
-XQA_INLINE void finishRun(const AttentionParams& params, const Run& run) {
-  if (keepsRecords()) run.clearUnusedSlots(params);
+// Every computing warp must call this.
+XQA_INLINE void writeBlankRows(const AttentionParams& params) {
   if (!params.schedule.answersEmpty) return;
   answerEmptyRequests(params.problem);
   clearPaddingTokens(params.problem);

@@ -36,12 +36,14 @@ XQA_INLINE constexpr int partialPitch(int valueDim) { return valueDim + 8; }
 constexpr int kMergeThreads = 128;
 constexpr int kPartsInFlight = 4;  // for each of them
 
-// How many of the grid's blocks are worth using, which only the device can tell. Runs are in tiles.
+// How many of the grid's blocks are worth using, which only the device can tell. Runs are in tiles, and given as their
+// reciprocals.
 struct Spread {
-  float largeCost;           // from here on the memory bus is the limit, and below it latency
-  float largeRun, smallRun;  // the whole grid works if each block gets so much
-  float shortestRun;         // failing that, a small call gives each SM one block, if it gets so much
-  int smCount;  // at most the grid
+  float tilesPerCost;
+  float largeCost;                 // from so many tiles on the memory bus is the limit, and below it latency
+  float perLargeRun, perSmallRun;  // the whole grid works if each block gets such a run
+  float perShortestRun;            // failing that, a small call gives each SM one block, if it gets such a run
+  float grid, smCount;             // the latter at most the former
 };
 
 // One attention launch, and its merge.

@@ -1,4 +1,4 @@
-// The ring of stages between the Hopper type's producer and its consumers. Each side keeps its own place in it.
+// What the Hopper type's producer hands to its consumers, through two rings: pieces of work, and stages of their tiles.
 #pragma once
 
 #include "kernels/ptx_hopper.cuh"
@@ -7,24 +7,30 @@
 
 namespace xqa::detail {
 
-constexpr int kStageTiles = kGeometry.stageTiles();
-using HopperStage = Stage<kStageTiles>;
+// Slots in shared memory, each with a note from the producer. Each side keeps its own place among them.
+template <typename Note, int kSlots, int kOffset>
+class Ring {
+  struct Control {
+    Mbarrier filled[kSlots], drained[kSlots];
+    Note notes[kSlots];
+  };
 
-class Pipeline {
  public:
-  // One thread calls this, before a barrier of the whole block. TMA signals through the generic proxy: no fence.
+  static constexpr int kEnd = kOffset + roundUp<int>(sizeof(Control), 16);
+
+  // One thread calls this, before a barrier with all that use it. TMA signals through the generic proxy: no fence.
   XQA_INLINE static void create() {
 #pragma unroll
-    for (int slot = 0; slot < kStages; ++slot) {
+    for (int slot = 0; slot < kSlots; ++slot) {
       control().filled[slot].init(1);
       control().drained[slot].init(kComputeWarps);
     }
   }
 
-  XQA_INLINE HopperStage stage() const { return HopperStage::at(slot_); }
+  XQA_INLINE int slot() const { return slot_; }
 
   XQA_INLINE void advance() {
-    if (++slot_ < kStages) return;
+    if (++slot_ < kSlots) return;
     slot_ = 0;
     lap_ ^= 1;
   }
@@ -32,36 +38,37 @@ class Pipeline {
   // A new barrier counts the phase before its first as over, so the first lap does not wait.
   XQA_INLINE void waitUntilDrained() const { control().drained[slot_].wait(lap_ ^ 1); }
 
-  // One thread calls this, and then copies the whole stage. `lostTiles`: a bit for each whose row is out of range.
-  XQA_INLINE Mbarrier& beginFilling(unsigned lostTiles) const {
-    control().lostTiles[slot_] = lostTiles;
-    control().filled[slot_].arriveExpecting(HopperStage::kBytes);
+  // One thread calls this. The slot is filled once TMA has brought `bytes`, and told the barrier that this returns.
+  XQA_INLINE Mbarrier& fill(const Note& note, int bytes) const {
+    control().notes[slot_] = note;
+    control().filled[slot_].arriveExpecting(bytes);
     return control().filled[slot_];
   }
 
-  // Returns the stage's `lostTiles`.
-  XQA_INLINE unsigned waitUntilFilled() const {
+  XQA_INLINE const Note& waitUntilFilled() const {
     control().filled[slot_].wait(lap_);
-    return control().lostTiles[slot_];
+    return control().notes[slot_];
   }
 
-  XQA_INLINE void release() const {
+  XQA_INLINE void release() {
     __syncwarp();
     if (laneIndex() == 0) control().drained[slot_].arrive();
+    advance();
   }
 
  private:
-  struct Control {
-    Mbarrier filled[kStages], drained[kStages];
-    unsigned lostTiles[kStages];
-  };
-  static_assert(sizeof(Control) <= kPipelineBytes);
-  static constexpr int kOffset = kGeometry.pipelineOffset();
-
   XQA_INLINE static Control& control() { return sharedAt<Control>(kOffset); }
 
   int slot_ = 0;
   unsigned lap_ = 0;
 };
+
+constexpr int kStageTiles = kGeometry.stageTiles();
+using HopperStage = Stage<kStageTiles>;
+
+// A stage's note has a bit for each tile whose row is out of range. A piece without rows ends the run.
+using StageRing = Ring<unsigned, kStages, kGeometry.controlOffset()>;
+using PieceRing = Ring<Piece, 4, StageRing::kEnd>;
+static_assert(PieceRing::kEnd <= kGeometry.sharedBytes());
 
 }  // namespace xqa::detail

@@ -13,9 +13,6 @@ XQA_INLINE bool electOne() {
   return elected != 0;
 }
 
-// Unlike a return, it leaves the code before it where it is, ahead of what follows.
-XQA_INLINE void exitThread() { asm volatile("exit;" ::: "memory"); }
-
 class Mbarrier {
  public:
   XQA_INLINE void init(int arrivals) {

@@ -19,59 +19,68 @@ struct Piece {
   int slot;  // for its partial result, or kUnsplit
 };
 
-// A sliced kernel has no registers to spare, so its warps keep the piece in shared memory.
-XQA_INLINE const Piece& stashed(const Piece& piece) {
-  constexpr int kOffset = kGeometry.stashOffset();
-  static_assert(sizeof(Piece) <= kStashBytes);
-  if constexpr (kSlices == 1) return piece;
-  Piece& stash = sharedAt<Piece>(kOffset + warpIndex() * kStashBytes);
-  if (laneIndex() == 0) stash = piece;
-  __syncwarp();
-  return stash;
-}
-
-// The last warp, since the first ones load the queries.
-XQA_INLINE bool keepsRecords() { return shuffle(warpIndex(), 0) == kComputeWarps - 1; }
-
 class Run {
  public:
   // A small call's time is mostly latency, so a plain one finds its first piece with code that is compiled without the
   // rest, and lies ahead of it.
   XQA_INLINE explicit Run(const AttentionParams& params) {
-    found_ = params.schedule.isPlain && step<kOptions & ~kIrregular>(params, piece_);
+    if (params.schedule.isPlain) found_ = step<kOptions & ~kIrregular>(params, piece_);
   }
 
-  // Every warp that computes or loads must call this.
+  // Calls `visit(piece, run)` with each piece and the run as it then stands.
   template <typename Visit>
   XQA_INLINE void forEachPiece(const AttentionParams& params, Visit visit) {
 #pragma unroll 1
     while (true) {
-      if (kept<int>(found_)) visit(piece_);
-      if (request_ >= params.problem.batch) return;
-      if (totals_.items == kUnmeasured && params.problem.batch > kWarpSize) measureLargeBatch(params);
+      if (kept<int>(found_)) {
+        if (piece_.slot != kUnsplit) cursor_.usedSlots |= 1 << (piece_.slot & 1);
+        const Run& run = stashed();
+        visit(run.piece_, run);
+        cursor_ = run.cursor_;
+      }
+      if (cursor_.request >= params.problem.batch) return;
+      if (cursor_.totals.items == kUnmeasured && isLargeBatch(params)) skipToRun(params);
       found_ = step<kOptions>(params, piece_);
     }
   }
 
+  XQA_INLINE static bool isLargeBatch(const AttentionParams& params) { return params.problem.batch > kWarpSize; }
+
+  // The computing warps price up to 32 groups of rounds between them, for `skipToRun`.
+  XQA_INLINE static void priceLargeBatch(const AttentionParams& params) {
+    const int size = groupSize(params);
+#pragma unroll 1
+    for (int group = warpIndex(); group * size < params.problem.batch; group += kComputeWarps) {
+      LineTotals own{};
+#pragma unroll 1
+      for (int round = 0; round < size; round += kWarpSize) {
+        const Workload work = Priced::at(params, group * size + round + laneIndex()).work;
+        own = {own.cost + work.cost, own.items + work.items};
+      }
+      own = {sumOfLanes(own.cost), sumOfLanes(own.items)};
+      if (laneIndex() == 0) groupTotals(group) = own;
+    }
+    awaitPrices();
+  }
+
   // With even cuts the merge reads a Split for each slot. One warp calls `recordSplit` as it visits each piece, and
   // at last `clearUnusedSlots`.
-  XQA_INLINE void recordSplit(const AttentionParams& params, const Piece& piece) {
-    if (!cutsEvenly(params) || piece.slot == kUnsplit) return;
-    const Line line(params.schedule, totals_);
+  XQA_INLINE void recordSplit(const AttentionParams& params) const {
+    if (!cutsEvenly(params) || piece_.slot == kUnsplit) return;
+    const Line line(params.schedule, cursor_.totals);
     int atStart = 0, beforeEnd = 0;
 #pragma unroll 1
     for (int first = 0; first < line.blocks(); first += kWarpSize) {
       const float at = latest_.stretch.itemsBefore(line.beginOf(first + laneIndex()));
-      const int tile = line.cut(at, latest_.item, piece.tiles.count);
+      const int tile = line.cut(at, latest_.item, piece_.tiles.count);
       atStart += __popc(lanesWhere(tile == 0));
-      beforeEnd += __popc(lanesWhere(tile < piece.tiles.count));
+      beforeEnd += __popc(lanesWhere(tile < piece_.tiles.count));
     }
-    if (laneIndex() == 0) params.schedule.splits[piece.slot] = {piece.unit, atStart - 1, beforeEnd - atStart + 1};
-    usedSlots_ |= 1 << piece.slot % 2;
+    if (laneIndex() == 0) params.schedule.splits[piece_.slot] = {piece_.unit, atStart - 1, beforeEnd - atStart + 1};
   }
 
   XQA_INLINE void clearUnusedSlots(const AttentionParams& params) const {
-    if (!cutsEvenly(params) || laneIndex() >= 2 || (usedSlots_ >> laneIndex() & 1) != 0) return;
+    if (!cutsEvenly(params) || laneIndex() >= 2 || (cursor_.usedSlots >> laneIndex() & 1) != 0) return;
     params.schedule.splits[evenSlot(blockIdx.x, laneIndex() == 1)] = {};
   }
 
@@ -95,34 +104,33 @@ class Run {
   template <unsigned kMay>
   XQA_INLINE bool step(const AttentionParams& params, Piece& piece) {
     constexpr bool kIsPlain = (kMay & kIrregular) == 0;
-    const int round = request_ & -kWarpSize;
+    const int round = cursor_.request & -kWarpSize;
     const Priced own = Priced::at<kMay>(params, round + laneIndex());
-    const unsigned end = roundBegin_ + sumThroughLane(own.work.cost), roundEnd = shuffle(end, kWarpSize - 1);
+    const unsigned end = cursor_.roundBegin + sumThroughLane(own.work.cost), roundEnd = shuffle(end, kWarpSize - 1);
     const bool isOnlyRound = kIsPlain || params.problem.batch <= kWarpSize;
-    if (isOnlyRound) totals_ = {roundEnd, sumOfLanes(own.work.items)};
-    const Line line(params.schedule, totals_);
-    const float runEnd = line.beginOf(blockIdx.x + 1);
+    if (isOnlyRound) cursor_.totals = {roundEnd, sumOfLanes(own.work.items)};
+    const Line line(params.schedule, cursor_.totals);
+    const float block = blockIdx.x, runEnd = line.beginOf(block + 1);
 
     const Stretch stretch{static_cast<float>(end - own.work.cost), static_cast<float>(end),
                           __int2float_ru(own.work.items)};
-    const float from = stretch.itemsBefore(line.beginOf(blockIdx.x)), to = stretch.itemsBefore(runEnd);
+    const float from = stretch.itemsBefore(line.beginOf(block)), to = stretch.itemsBefore(runEnd);
     // A fixed part belongs whole to the block in which it begins.
     const int first = cutsEvenly(params) ? from : ceilf(from), endItem = lesser<int>(ceilf(to), own.work.items);
-    const int item = greater(first, round + laneIndex() == request_ ? item_ : 0);
-    const bool remains = round + laneIndex() >= request_ && from < to && item < endItem;
+    const int item = greater(first, round + laneIndex() == cursor_.request ? cursor_.item : 0);
+    const bool remains = round + laneIndex() >= cursor_.request && from < to && item < endItem;
     const unsigned lanes = lanesWhere(remains);
     const int lane = __ffs(lanes) - 1;
 
     latest_ = {shuffled(stretch, lane), shuffle(item, lane)};
-    request_ = round + lane;
-    item_ = latest_.item + 1;
+    cursor_.request = round + lane;
+    cursor_.item = latest_.item + 1;
     if (!anyLane(remains && (laneIndex() > lane || item + 1 < endItem))) {
-      const bool isOver = isOnlyRound || roundEnd == totals_.cost || static_cast<float>(roundEnd) > runEnd;
-      request_ = isOver ? params.problem.batch : round + kWarpSize;
-      item_ = 0;
-      roundBegin_ = roundEnd;
+      const bool isOver = isOnlyRound || roundEnd == cursor_.totals.cost || static_cast<float>(roundEnd) > runEnd;
+      cursor_.request = isOver ? params.problem.batch : round + kWarpSize;
+      cursor_.item = 0;
+      cursor_.roundBegin = roundEnd;
     }
-    if (lanes == 0) return false;
 
     Request request{round + lane, 0, params.problem.maxQLen, 0, shuffle(own.request.length, lane), Fault::kNone};
     if constexpr (!kIsPlain) request = shuffled(own.request, lane);
@@ -132,35 +140,43 @@ class Run {
     piece = {request, found.unit, found.tokens, TileList::of(found.tokens), 0, 0, kUnsplit};
     piece.endTile = piece.tiles.count;
     if (parts > 1) cutFixed(params.schedule, unit, parts, piece);
-    return !cutsEvenly(params) || cutEvenly(line, shuffle(from, lane), shuffle(to, lane), piece);
+    const bool isOwn = !cutsEvenly(params) || cutEvenly(line, shuffle(from, lane), shuffle(to, lane), piece);
+    return lanes != 0 && isOwn;
   }
 
-  // The warps price up to 32 groups of rounds between them, and each then skips to the group in which the run begins.
-  XQA_INLINE void measureLargeBatch(const AttentionParams& params) {
-    constexpr int kOffset = kGeometry.lineOffset(), kWarps = kComputeWarps + (kGeometry.isHopper() ? 1 : 0);
+  XQA_INLINE static int groupSize(const AttentionParams& params) {
+    return ceilDiv<unsigned>(params.problem.batch, kWarpSize * kWarpSize) * kWarpSize;
+  }
+  XQA_INLINE static LineTotals& groupTotals(int group) {
+    constexpr int kOffset = kGeometry.lineOffset();
     static_assert(kWarpSize * sizeof(LineTotals) <= kLineBytes);
-    LineTotals* groups = &sharedAt<LineTotals>(kOffset);
-    const int batch = params.problem.batch, size = ceilDiv<unsigned>(batch, kWarpSize * kWarpSize) * kWarpSize;
-#pragma unroll 1
-    for (int group = warpIndex(); group * size < batch; group += kWarps) {
-      LineTotals own{};
-#pragma unroll 1
-      for (int round = 0; round < size; round += kWarpSize) {
-        const Workload work = Priced::at(params, group * size + round + laneIndex()).work;
-        own = {own.cost + work.cost, own.items + work.items};
-      }
-      own = {sumOfLanes(own.cost), sumOfLanes(own.items)};
-      if (laneIndex() == 0) groups[group] = own;
-    }
-    syncBarrier(10, kWarps * kWarpSize);
+    return (&sharedAt<LineTotals>(kOffset))[group];
+  }
+  XQA_INLINE static void awaitPrices() { syncBarrier(10, kComputeThreads + (kIsHopper ? kWarpSize : 0)); }
 
-    const LineTotals own = laneIndex() * size < batch ? groups[laneIndex()] : LineTotals{};
+  // To the group of rounds in which it begins.
+  XQA_INLINE void skipToRun(const AttentionParams& params) {
+    kIsHopper ? awaitPrices() : priceLargeBatch(params);
+    const int size = groupSize(params);
+    const LineTotals own = laneIndex() * size < params.problem.batch ? groupTotals(laneIndex()) : LineTotals{};
     const unsigned end = sumThroughLane(own.cost);
-    totals_ = {sumOfLanes(own.cost), sumOfLanes(own.items)};
+    cursor_.totals = {sumOfLanes(own.cost), sumOfLanes(own.items)};
     const int skipped =
-        lesser(__popc(lanesWhere(end < Line(params.schedule, totals_).beginOf(blockIdx.x))), kWarpSize - 1);
-    request_ = skipped * size;
-    roundBegin_ = shuffle(end - own.cost, skipped);
+        lesser(__popc(lanesWhere(end < Line(params.schedule, cursor_.totals).beginOf(blockIdx.x))), kWarpSize - 1);
+    cursor_.request = skipped * size;
+    cursor_.roundBegin = shuffle(end - own.cost, skipped);
+  }
+
+  // Warps that have slices have no registers to spare, so they keep the run in shared memory.
+  XQA_INLINE const Run& stashed() const {
+    constexpr int kOffset = kGeometry.controlOffset();
+    static_assert(sizeof(Run) <= kStashBytes);
+    if constexpr (kSlices == 1 || kIsHopper) return *this;
+    Run& stash = sharedAt<Run>(kOffset + warpIndex() * kStashBytes);
+    __syncwarp();
+    if (laneIndex() == 0) stash = *this;
+    __syncwarp();
+    return stash;
   }
 
   // False if the piece is another block's. One inside the unit stays even without tiles: the merge reads its result.
@@ -182,16 +198,18 @@ class Run {
 
   static constexpr unsigned kUnmeasured = ~0u;
 
-  LineTotals totals_{0, kUnmeasured};
-  int request_ = 0, item_ = 0;  // nothing before these remains
-  unsigned roundBegin_ = 0;
+  struct {
+    LineTotals totals{0, kUnmeasured};
+    int request = 0, item = 0;  // nothing before these remains
+    unsigned roundBegin = 0;
+    int usedSlots = 0;
+  } cursor_;
   struct {
     Stretch stretch;
     int item;
-  } latest_{};
-  int usedSlots_ = 0;
+  } latest_;
   Piece piece_;
-  bool found_;
+  bool found_ = false;
 };
 
 }  // namespace xqa::detail

@@ -46,6 +46,8 @@ struct Side {
   static constexpr int kLoads = kGeometry.loadsOf(own()), kLoadChannels = own().loadChannels();  // of one warp
   static constexpr int kScaleGroup = stored().scaleGroup, kScaleCount = stored().scaleCount();
   static constexpr int kScaleBytes = stored().scaleBytes(), kScaleAlignment = stored().scaleAlignment;
+  static constexpr int kScaleOffset =
+      kFollowsKeys ? kTileTokens * kGeometry.shape.keys.scaleBytes() : 0;  // in the notes
 
   XQA_INLINE static const CacheTensor& in(const Cache& cache) { return kIsValues ? cache.v : cache.k; }
 };
@@ -73,10 +75,6 @@ struct Stage {
   }
 
   // Only stages of one tile have notes.
-  template <typename Side>
-  XQA_INLINE int scaleOffset() const {
-    return notes + (Side::kFollowsKeys ? kTileTokens * Keys::kScaleBytes : 0);
-  }
   XQA_INLINE int& listedToken(int index) const { return sharedAt<int>(notes + kNoteBytes - 4 * (kTileTokens - index)); }
 };
 

@@ -84,42 +84,55 @@ class VectorCopier {
   unsigned to_;
 };
 
+// Where K's and V's scales have one form, half of each warp takes each, in the same instructions.
+constexpr bool kScalesArePaired = Values::kFollowsKeys && Keys::kScaleBytes == Values::kScaleBytes &&
+                                  Keys::kScaleAlignment == Values::kScaleAlignment &&
+                                  Keys::kScaleType == Values::kScaleType;
+
 // Lane t of each half warp takes token t's scales, in pieces as large as their alignment.
 template <typename Side>
 class ScaleCopier {
  public:
-  XQA_INLINE ScaleCopier(const Cache& cache, unsigned head) : scales_(Side::in(cache).tokenScales) {
-    if constexpr (kPieces > 0) from_ = kept(scales_.address(0, head, ownToken()) + firstPiece() * pieceStride());
+  XQA_INLINE ScaleCopier(const Cache& cache, unsigned head) {
+    if constexpr (kPieces == 0) return;
+    const bool takesValues = Side::kOfValues || (kScalesArePaired && laneIndex() >= kTileTokens);
+    const TokenScales& scales = (takesValues ? cache.v : cache.k).tokenScales;
+    rowStride_ = scales.rowStride;
+    slotStride_ = scales.slotStride;
+    pieceStride_ = kPieceBytes * 8 / traitsOf(Side::kScaleType).bits * scales.groupStride;
+    from_ = kept(scales.address(0, head, ownToken()) + firstPiece() * pieceStride_);
+    const int offset = takesValues ? Values::kScaleOffset : 0;
+    to_ = kept(sharedAddress(offset + ownToken() * Side::kScaleBytes + firstPiece() * kPieceBytes));
   }
 
-  XQA_INLINE void copy(const Stage<1>& stage, WholeTile tile) const { copy(stage, tile.row, tile.slot, true); }
+  XQA_INLINE void copy(const Stage<1>& stage, WholeTile tile) const {
+    copy(stage, static_cast<unsigned>(tile.row) * rowStride_ + static_cast<unsigned>(tile.slot) * slotStride_, true);
+  }
   XQA_INLINE void copy(const Stage<1>& stage, ScatteredTile tile) const {
-    copy(stage, greater(tile.laneRow, 0), tile.laneSlot - ownToken(), tile.laneRow >= 0);
+    copy(stage, greater(tile.laneRow, 0) * rowStride_ + (tile.laneSlot - ownToken()) * slotStride_, tile.laneRow >= 0);
   }
 
  private:
-  static constexpr int kPieceBytes = greater(Side::kScaleAlignment, 1), kPieces = Side::kScaleBytes / kPieceBytes;
-  static constexpr int kTeamPieces = kTeamThreads / kTileTokens;  // of each token, in one pass
+  static constexpr int kPieceBytes = greater(Side::kScaleAlignment, 1);
+  static constexpr int kPieces = Side::kOfValues && kScalesArePaired ? 0 : Side::kScaleBytes / kPieceBytes;
+  static constexpr int kLanesPerPiece = kScalesArePaired ? kWarpSize : kTileTokens;
+  static constexpr int kTeamPieces = kTeamThreads / kLanesPerPiece;  // of each token, in one pass
 
   XQA_INLINE static int ownToken() { return laneIndex() % kTileTokens; }
-  XQA_INLINE static int firstPiece() { return threadInTeam() / kTileTokens; }
-  XQA_INLINE Int64 pieceStride() const {
-    return kPieceBytes * 8 / traitsOf(Side::kScaleType).bits * scales_.groupStride;
-  }
+  XQA_INLINE static int firstPiece() { return threadInTeam() / kLanesPerPiece; }
 
-  XQA_INLINE void copy(const Stage<1>& stage, int row, int slot, bool present) const {
-    const char* from = from_ + row * scales_.rowStride + slot * scales_.slotStride;
-    const int to = stage.scaleOffset<Side>() + ownToken() * Side::kScaleBytes + firstPiece() * kPieceBytes;
+  XQA_INLINE void copy(const Stage<1>& stage, Int64 offset, bool present) const {
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += kTeamPieces) {
       if (piece + firstPiece() >= kPieces) break;
-      copyAligned<kPieceBytes, kPieceBytes>(sharedAddress(to + piece * kPieceBytes), from + piece * pieceStride(),
-                                            present);
+      copyAligned<kPieceBytes, kPieceBytes>(to_ + stage.notes + piece * kPieceBytes,
+                                            from_ + offset + piece * pieceStride_, present);
     }
   }
 
-  const TokenScales& scales_;
   const char* from_ = nullptr;
+  Int64 rowStride_ = 0, slotStride_ = 0, pieceStride_ = 0;
+  unsigned to_ = 0;
 };
 
 }  // namespace xqa::detail

@@ -11,9 +11,9 @@ namespace xqa::detail {
 template <Element kType>
 struct Widening;
 
-template <int kPairCount, int kLog2Factor = 0>
+template <int kPairCount, int kShift = 0>
 struct WideningTraits {
-  static constexpr int kPairs = kPairCount;
+  static constexpr int kPairs = kPairCount, kLog2Factor = kShift;
   static constexpr float kFactor = 1 << kLog2Factor;  // widened value x this = stored value
 
   XQA_INLINE static constexpr int channelOf(int pair, int half) { return 2 * pair + half; }

@@ -13,7 +13,7 @@ struct Row {
 };
 
 XQA_INLINE Row rowOf(const Problem& problem, const Unit& unit, int index) {
-  const unsigned flat = unit.firstRow + index, query = flat / problem.group;
+  const unsigned flat = unit.firstRow + index, query = problem.byGroup.into(flat);
   return {static_cast<int>(query), static_cast<int>(flat + (unit.kvHead - query) * problem.group)};
 }
 

@@ -96,7 +96,7 @@ def _count_here(
     k, k_scales = _pool(form, kv_heads, dim, layout)
     values_in_keys = v_dim and not v_form
     v, v_scales = (k[..., :v_dim], None) if values_in_keys else _pool(v_form or form, kv_heads, v_dim or dim, layout)
-    table = torch.randint(64, (len(seq_lens), -(-max(seq_lens) // 16)), dtype=torch.int32)
+    table = (torch.randperm(len(seq_lens) * -(-max(seq_lens) // 16)) % 64).view(len(seq_lens), -1).int()
     kv = xqa.KVBlockArray(k, v, table, layout=layout, k_token_scales=k_scales, v_token_scales=v_scales)
 
     tokens = sum(q_lens) if q_lens else len(seq_lens)
@@ -143,8 +143,10 @@ def further_tokens(kernel, length, **call):
 
 
 def instructions_per_token(kernel, form):
-    shorter, longer = further_tokens(kernel, 8192, form=form, layout="HND")
-    return (longer.instructions - shorter.instructions) / (8 * 8192), longer.bytes_read_per_kv_byte
+    """For one KV head, between two lengths that both keep the whole grid at work; and bytes read over KV bytes."""
+    shorter, longer = further_tokens(kernel, 32768, form=form, layout="HND", heads=32)
+    assert shorter.blocks_at_work == longer.blocks_at_work
+    return (longer.instructions - shorter.instructions) / (8 * 32768), longer.bytes_read_per_kv_byte
 
 
 def machine_instructions_before_first_copy(name):

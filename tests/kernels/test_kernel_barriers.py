@@ -4,28 +4,43 @@ import re
 import shutil
 
 import pytest
+import torch
 from support import Problem
+from support.formats import INT8_PER_TOKEN
 from support.isolation import run_isolated, simulated
 
 from xqa import _C, _toolchain
 
 SYNCHRONISATION = re.compile(
     r"\b("
-    r"(?:__syncthreads|__syncwarp|syncTeam|syncComputeWarps|fenceAsyncProxy|wgmmaFence|waitForPreviousKernel)\(\)"
+    r"(?:__syncthreads|__syncwarp|sync[A-Z]\w+|fenceAsyncProxy|wgmmaFence|waitForPreviousKernel)\(\)"
     r"|syncBarrier\(\d.*\)|waitForCopies<.*>\(\)|control\(\)\.\w+\[slot_\]\.wait\(.*\)"
     r'|asm volatile\("wgmma\.wait_group.*\)'
     r");"
 )
-HOPPER_ONLY = ("hopper.cuh", "pipeline.cuh", "ptx_hopper.cuh", "wgmma_attention.cuh")
 
-# Between them: rings that wrap, several pieces in a block, a partly used tile, an append, a merge of many parts
-# in more than one turn, and a team of several warps.
+LATENT = {"kv_heads": 1, "dim": 576, "v_dim": 512, "values_in_keys": True}
+# Rings that wrap, several pieces in a block, a partly used tile, and more requests than a warp has lanes.
+DECODES = {"seq_lens": (20, 37, 700) + (1,) * 30, "dim": 128, "append": True}
+SLICES = {"seq_lens": (150, 37, 5) + (1,) * 3, "heads": 64, **LATENT}
+MERGE_IN_TURNS = {"seq_lens": (2600,) + (0,) * 40, "heads": 64, "kv_heads": 1, "dim": 128, "batch_invariant": True}
+APPEND_IN_TURNS = {
+    **{"seq_lens": (1,), "heads": 600, "kv_heads": 600, "dim": 16, "dtype": torch.float16},
+    **{"k_format": INT8_PER_TOKEN, "append": True},
+}
+WGMMA = {"seq_lens": (37, 1000) + (8,) * 31, "q_lens": 8, "heads": 8, "kv_heads": 1, "append": True}
+FEW_REQUESTS = {**WGMMA, "seq_lens": (37, 100)}
+
+# For each file's sites, the kernel type and the problems that need them. The likeliest comes first.
 PROBLEMS = {
-    "ampere": [
-        {"seq_lens": (20, 37, 700), "dim": 128, "append": True},
-        {"seq_lens": (7000,) + (1,) * 11, "heads": 32, "kv_heads": 1, "dim": 128},
-    ],
-    "hopper": [{"seq_lens": (37, 1000), "q_lens": 8, "heads": 8, "kv_heads": 1}],
+    "append.cuh": ("ampere", [APPEND_IN_TURNS]),
+    "merge.cuh": ("ampere", [MERGE_IN_TURNS]),
+    "mma_attention.cuh": ("ampere", [SLICES]),
+    "hopper.cuh": ("hopper", [FEW_REQUESTS, WGMMA]),
+    "pipeline.cuh": ("hopper", [WGMMA]),
+    "ptx_hopper.cuh": ("hopper", [WGMMA]),
+    "wgmma_attention.cuh": ("hopper", [WGMMA, SLICES]),
+    "the rest": ("ampere", [DECODES, SLICES]),
 }
 
 
@@ -37,24 +52,25 @@ def sites():
             yield pytest.param(path.name, match.span(1), id=f"{path.name}:{line}")
 
 
-def first_objection(sources, kernel):
+def first_objection(sources, problems):
     _C.set_toolchain(_toolchain.CUBIN_DIR, sources, _toolchain.nvrtc_candidates(), _toolchain._log)
     try:
-        for fields in PROBLEMS[kernel]:
+        for fields in problems:
             Problem(**fields).check("jit")
     except RuntimeError as error:
         return str(error)
     return None
 
 
-def simulate(sources, kernel):
-    environment = {**simulated("--arch", "sm_90", "--seed", "1"), "XQA_KERNEL": kernel}
-    return run_isolated(first_objection, sources, kernel, env=environment)
+def simulate(sources, kernel, problems):
+    # On few SMs, a block has many pieces and tiles.
+    environment = {**simulated("--arch", "sm_90", "--sms", "2", "--seed", "1"), "XQA_KERNEL": kernel}
+    return run_isolated(first_objection, sources, problems, env=environment)
 
 
-@pytest.mark.parametrize("kernel", PROBLEMS)
-def test_the_kernels_as_they_are_pass(kernel):
-    assert simulate(_toolchain.SOURCE_DIR, kernel) is None
+@pytest.mark.parametrize("name", ["append.cuh", "merge.cuh", "hopper.cuh", "wgmma_attention.cuh", "the rest"])
+def test_the_kernels_as_they_are_pass(name):
+    assert simulate(_toolchain.SOURCE_DIR, *PROBLEMS[name]) is None
 
 
 @pytest.mark.parametrize("name, span", list(sites()))
@@ -65,5 +81,5 @@ def test_without_it_the_launch_fails(tmp_path, name, span):
     source = path.read_text()
     path.write_text(source[: span[0]] + source[span[1] :])
 
-    objection = simulate(tmp_path, "hopper" if name in HOPPER_ONLY else "ampere")
+    objection = simulate(tmp_path, *PROBLEMS.get(name, PROBLEMS["the rest"]))
     assert "cuLaunchKernel" in (objection or "")
