@@ -177,7 +177,7 @@ def _read_mask(
             return (_masks.whole(batch, queries, True, query.device),) if queries <= keys else "prefill"
         return (_masks.whole(batch, keys, queries == 1, query.device),)
     if mask.shape[1:] != (1, queries, keys) or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        return "the mask is not one pattern for all heads"
+        return "the mask is not [batch, 1, queries, keys]"
     if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return _masks.read_in_graph(mask, batch, causal, kwargs.get("sliding_window"))
     visibility = _masks.read_once(mask, batch, causal, config, module)

@@ -11,7 +11,7 @@ from xqa._torch_private import has_other_views
 
 from ._lazy import PARTS, Part, Place, lazy
 
-FP4 = torch.float4_e2m1fn_x2
+FP4: Any = getattr(torch, "float4_e2m1fn_x2", "float4_e2m1fn_x2 (from torch 2.8)")
 FP4_GROUP = 16
 NARROW_TYPES = (torch.int8, torch.float8_e4m3fn, FP4)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
