@@ -164,6 +164,12 @@ def test_a_saved_cache_holds_no_spare_room(form):
     assert size(None if form is None else XQACache(model.config, 500, **form)) < 1.1 * stock
 
 
+def test_the_buffer_behind_keys_holds_nothing_else():
+    cache = XQACache(CONFIG, 50)
+    keys, _ = cache.update(*states(2, 6), 0)
+    assert torch.tensor([]).set_(keys.untyped_storage()).count_nonzero() == keys.numel()
+
+
 def test_the_default_cache_is_saved_as_a_stock_one():
     model = tiny()
     enable(model)

@@ -68,6 +68,21 @@ def test_compiled_steps_of_a_padded_batch(architecture, cache):
     assert all("xqa.decode_attention" in graph.code for graph in graphs)
 
 
+def test_inductor_grows_a_four_bit_cache():
+    def full():
+        cache = XQACache(tiny(head_dim=16).config, 4, block_size=2, dtype=torch.float4_e2m1fn_x2)
+        cache.update(*states[..., :4, :], 0)
+        return cache
+
+    def grown(cache):
+        return [each + 0 for each in cache.update(*new, 0)]
+
+    states = torch.randn(2, 1, 2, 5, 16)
+    new = [each.clone() for each in states[..., 4:, :]]
+    with torch.no_grad():
+        assert_close(torch.compile(grown, fullgraph=True)(full()), grown(full()))
+
+
 def test_a_prompt_and_a_fork_inside_graphs():
     model, graphs = tiny(num_hidden_layers=1), Graphs()
     expected = step(model, DynamicCache())

@@ -52,26 +52,32 @@ class Store:
     `tensors` are `[rows or blocks, heads, slots or block_size, width]`. With `lent` set, somebody else may see them.
     """
 
-    def __init__(self, form: Form, like: dict[Part, Tensor], tokens: int, mean: Tensor | None) -> None:
+    def __init__(
+        self,
+        form: Form,
+        like: dict[Part, Tensor],
+        spare: int,
+        mean: Tensor | None,
+        bits: dict[str, Tensor] | None = None,
+    ) -> None:
+        """Holds `bits`, another store's tokens, with room for `spare` more."""
         self.form, self.mean = form, mean
         self.like = {part: states.new_empty(*states.shape[:2], 0, states.shape[3]) for part, states in like.items()}
-        self.end, self.lent = 0, False
+        self.end, self.lent = 0 if bits is None else bits["k"].shape[2], False
         self.table: Tensor | None = None
         self._blocks: xqa.BlockManager | None = None
         self._marker = torch.empty(1, device="cpu")  # each alias has a view of it
 
-        rows, heads = like["k"].shape[:2]
-        slots, device = form.slots_for(tokens), like["k"].device
+        (rows, heads), device = like["k"].shape[:2], like["k"].device
+        columns, size = 1, form.slots_for(self.end + spare)
         if form.block_size is not None:
-            columns = (slots + form.block_size - 1) // form.block_size
+            columns, size = (size + form.block_size - 1) // form.block_size, form.block_size
             self.table = torch.arange(rows * columns, dtype=torch.int32, device=device).view(rows, columns)
-            rows, slots = rows * columns, form.block_size
-        # Zeros, since spare slots can be seen: in a saved view of a plain store, and behind an exported mask.
-        self.tensors = {
-            name: _zeros((rows, heads, slots, width), dtype, device)
-            for part in PARTS
-            for name, (width, dtype) in form.columns(part, like[part].shape[3], self._dtype_of(part)).items()
-        }
+        self.tensors: dict[str, Tensor] = {}
+        for part in PARTS:
+            for name, (width, dtype) in form.columns(part, like[part].shape[3], self._dtype_of(part)).items():
+                tokens = like[part].new_empty(rows, heads, 0, width) if bits is None else bits[name]
+                self.tensors[name] = _in_blocks(tokens, columns, size, dtype)
 
     @property
     def rows(self) -> int:
@@ -144,9 +150,8 @@ class Store:
         """New memory that begins with these tokens of these rows, bit for bit, and has room for `spare` more."""
         chosen: Any = slice(None) if rows is None else rows
         like = {part: states[chosen] for part, states in self.like.items()}
-        store = Store(self.form, like, end - start + spare, None if self.mean is None else self.mean[chosen])
-        store._fill({name: _bits(self._stored(name, start, end))[chosen] for name in self.tensors})
-        return store
+        bits = {name: _bits(self._stored(name, start, end))[chosen] for name in self.tensors}
+        return Store(self.form, like, spare, None if self.mean is None else self.mean[chosen], bits)
 
     def rewind(self, end: int) -> None:
         """Lets the slots from `end` on be written again, unless somebody may still read them."""
@@ -198,24 +203,14 @@ class Store:
         return torch.promote_types(self.like["k"].dtype, self.like["v"].dtype)
 
     def _stored(self, name: str, start: int, end: int) -> Tensor:
+        """`[rows, heads, end - start, width]`, with FP4 as bytes."""
         tensor = self.tensors[name]
+        if tensor.dtype == FP4:
+            tensor = _copy_of_bits(tensor) if torch.compiler.is_compiling() else _bits(tensor)
         if self.table is None:
             return tensor[:, :, start:end]
-        blocks, offsets = self._places(self.table, start, end)
-        return _bits(tensor)[blocks, :, offsets].transpose(1, 2).view(tensor.dtype)
-
-    def _fill(self, bits: dict[str, Tensor]) -> None:
-        self.end = bits["k"].shape[2]
-        for name, tensor in self.tensors.items():
-            if self.table is None:
-                _bits(tensor)[:, :, : self.end] = bits[name]
-            else:
-                blocks, offsets = self._places(self.table, 0, self.end)
-                _bits(tensor)[blocks, :, offsets] = bits[name].transpose(1, 2)
-
-    def _places(self, table: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
-        tokens, block_size = torch.arange(start, end, device=table.device), self.tensors["k"].shape[2]
-        return table[:, tokens // block_size], tokens % block_size
+        tokens, size = torch.arange(start, end, device=tensor.device), tensor.shape[2]
+        return _bits(tensor)[self.table[:, tokens // size], :, tokens % size].transpose(1, 2).view(tensor.dtype)
 
 
 class Saved(NamedTuple):
@@ -227,9 +222,7 @@ class Saved(NamedTuple):
     mean: Tensor | None
 
     def restored(self) -> Store:
-        store = Store(self.form, self.like, self.bits["k"].shape[2], self.mean)
-        store._fill(self.bits)
-        return store
+        return Store(self.form, self.like, 0, self.mean, self.bits)
 
 
 class Stored(NamedTuple):
@@ -275,10 +268,32 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    _bits(tensor).zero_()
+@torch.library.custom_op("xqa::_in_blocks", mutates_args=())  # Inductor cannot make a 4-bit tensor itself
+def _in_blocks(bits: Tensor, columns: int, size: int, dtype: torch.dtype) -> Tensor:
+    """Gives each row `columns` blocks of `size` slots, which begin with its tokens."""
+    rows, heads, length, width = bits.shape
+    tensor = _empty_blocks(bits, columns, size, dtype)
+    by_token = _bits(tensor).view(rows, columns, heads, size, width).transpose(1, 2)
+    whole, rest = divmod(length, size)
+    by_token[:, :, :whole] = bits[:, :, : whole * size].unflatten(2, (whole, size))
+    by_token[:, :, whole : whole + 1, :rest] = bits[:, :, None, whole * size :]
+    # Spare slots can be seen: in a saved view, and behind an exported mask.
+    by_token[:, :, whole : whole + 1, rest:] = by_token[:, :, whole + 1 :] = 0
     return tensor
+
+
+def _empty_blocks(bits: Tensor, columns: int, size: int, dtype: torch.dtype) -> Tensor:
+    rows, heads, _, width = bits.shape
+    return bits.new_empty(rows * columns, heads, size, width, dtype=dtype)
+
+
+@torch.library.custom_op("xqa::_copy_of_bits", mutates_args=())  # nor read one
+def _copy_of_bits(tensor: Tensor) -> Tensor:
+    return _bits(tensor).clone()
+
+
+_in_blocks.register_fake(_empty_blocks)
+_copy_of_bits.register_fake(lambda tensor: torch.empty_like(tensor, dtype=torch.uint8))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -287,8 +302,8 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def _widened(stored: Tensor) -> Tensor:
-    if stored.dtype != FP4:
+    if stored.dtype != torch.uint8:
         return stored.float()
-    codes = stored.view(torch.uint8).int()
+    codes = stored.int()
     values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device=stored.device)
     return values[torch.stack([codes & 15, codes >> 4], dim=4).flatten(3)]

@@ -99,7 +99,9 @@ class _BeforeForward:
             return None
         keyword = "cache" if "cache" in kwargs else "past_key_values"
         cache: Any = kwargs.get(keyword)
-        if type(cache) is PagedAttentionCache:
+        if type(cache) is PagedAttentionCache and hasattr(
+            cache, "layer_to_allocator"
+        ):  # older ones are laid out otherwise
             return args, kwargs | {keyword: InPlacePagedCache(cache)}
         cache = getattr(cache, "self_attention_cache", cache)
         if type(cache) is DynamicCache and not cache.offloading:
