@@ -2,6 +2,7 @@
 
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -85,7 +86,7 @@ def reader_of(name, pool):
     """Returns a function that reads keys and values from where vLLM's own backends keep them."""
     layer_scales = LAYER._k_scale, LAYER._v_scale
     if name.endswith("per_token_head"):
-        triton = SimpleNamespace(_k_scale_cache=None)
+        triton = Mock(_k_scale_cache=None)
         TritonAttentionImpl._ensure_scale_caches(triton, pool)  # which resets the scales
         scales = [scale.transpose(1, 2)[..., None] for scale in (triton._k_scale_cache, triton._v_scale_cache)]
         halves = pool.view(E4M3 if "fp8" in name else torch.int8).chunk(2, dim=-1)
