@@ -38,14 +38,15 @@ def test_every_layer_of_a_decode_step_in_bf16_on_each_cache(xqa_calls, tmp_path)
     for block_size in (None, 16):
         cache = XQACache(model.config, 160, block_size=block_size)
         model.generate(**inputs, **using(cache), max_new_tokens=2, do_sample=False)
-    assert len(xqa_calls) == 2 * 30
+    steps = [call for call in xqa_calls if call["q"].shape[1] == 1]  # a CPU may have served the prompt too
+    assert len(steps) == 2 * 30
 
     calls, outs, report = (tmp_path / name for name in ("calls.pt", "outs.pt", "launches.jsonl"))
-    torch.save(xqa_calls, calls)
+    torch.save(steps, calls)
     simulator = [ROOT / "tests/ptxsim/run", "--arch", "sm_80", "--report", report]
     subprocess.run([*simulator, sys.executable, "-c", REPLAY, calls, outs], check=True)
 
     kernels = [json.loads(line)["kernel"] for line in report.read_text().splitlines()]
     assert sum("ampere" in kernel.lower() for kernel in kernels) == 2 * 30
-    for call, out in zip(xqa_calls, torch.load(outs), strict=True):
+    for call, out in zip(steps, torch.load(outs), strict=True):
         assert_rows_close(out, expected(**call))
