@@ -106,7 +106,7 @@ void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piec
 
   for (int result = 0; result < results; ++result) attend(result, partial(piece.partial + result));
   std::atomic<int>& finished = finishedPartials_[task.firstPartial];
-  if ((finished += results) < task.partials) return;  // the last to finish merges
+  if (finished.fetch_add(results) + results < task.partials) return;  // the last to finish merges
   finished = 0;
   const Partial total = partial(task.firstPartial);
   for (int index = 1; index < task.partials; ++index) merge(task, partial(task.firstPartial + index), total);

@@ -183,8 +183,8 @@ int main(int count, char** arguments) {
   int done = 0;
   try {
     expect(count == 2, "the name of a path");
-    std::mt19937 random(0);
     for (const Case& test : cases()) {
+      std::mt19937 random(done);
       check(test, arguments[1], random);
       ++done;
     }

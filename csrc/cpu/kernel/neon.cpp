@@ -1,3 +1,5 @@
+#ifdef __aarch64__  // the linter reads every file
+
 #include "cpu/kernel/neon.h"
 
 #include "cpu/kernel/attend.h"
@@ -13,3 +15,5 @@ struct Armv8 : Neon<Armv8> {};
 const Kernels kNeonKernels{attend<Float32Math<Armv8>>, readRow<Armv8>, writeRow<Armv8>};
 
 }  // namespace xqa::detail::cpu
+
+#endif

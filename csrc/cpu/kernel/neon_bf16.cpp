@@ -1,4 +1,6 @@
 // bfloat16 queries on bfdot, which multiplies twice as many operands as a float32 instruction.
+#ifdef __aarch64__  // the linter reads every file
+
 #include "cpu/kernel/attend.h"
 #include "cpu/kernel/neon.h"
 #include "cpu/kernel/rows.h"
@@ -67,3 +69,5 @@ struct BFloat16Math : Neon<BFloat16Math> {
 const Kernels kNeonBFloat16Kernels{attend<BFloat16Math>, readRow<BFloat16Math>, writeRow<BFloat16Math>};
 
 }  // namespace xqa::detail::cpu
+
+#endif
