@@ -66,7 +66,7 @@ int blocksFor(const PlanTarget& target, const KernelSpec& spec, const Runs& runs
 
 void addMerge(const Problem& problem, const PlanTarget& target, Grid& grid) {
   const Schedule& schedule = grid.schedule;
-  const Int64 quads = schedule.slotRows * problem.valueDim / 4;
+  const Int64 quads = ceilDiv(schedule.slotRows * problem.valueDim, 4);
   if (schedule.cuts == Cuts::kEven) {
     grid.slots = grid.mergeColumns = 2 * grid.blocks;
     grid.mergeHeight = ceilDiv<Int64>(quads, 2 * kMergeThreads);  // with two parts, a thread for each quad
