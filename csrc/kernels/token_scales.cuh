@@ -22,8 +22,9 @@ class TileScales {
   // One scale for a warp's whole token multiplies the logit or the weight. Any other multiplies the widened operands.
   static constexpr bool kOfTokens = Side::kScaleCount == 1 && kSlices == 1;
   static constexpr bool kOfOperands = Side::kScaleCount > 0 && !kOfTokens;
-  static constexpr bool kHasFixedExponent = Side::kScaleType == Element::kFloat8E4M3;  // whose whole range fits
-  static constexpr bool kHasWordForEachLoad =                                          // as NVFP4 has
+  // E4M3's whole range fits an operand, but would push small weights out of float16.
+  static constexpr bool kHasFixedExponent = kOfOperands && Side::kScaleType == Element::kFloat8E4M3;
+  static constexpr bool kHasWordForEachLoad =  // as NVFP4 has
       kHasFixedExponent && 4 * Side::kScaleGroup == Side::kLoadChannels && Side::kScaleBytes % 4 == 0;
   static constexpr int kLowestExponent = -100;
 
@@ -36,7 +37,7 @@ class TileScales {
     constexpr int kLift = kOfOperands ? headroom() : 0, kAboveE4M3 = 9;
     if constexpr (kHasFixedExponent) {
       // A widened FP4 value times an E4M3 scale is exact in float16 as it is.
-      return kOfOperands && Side::kType == Element::kFloat4E2M1 ? 0 : kAboveE4M3 - kLift;
+      return Side::kType == Element::kFloat4E2M1 ? 0 : kAboveE4M3 - kLift;
     }
     constexpr int kCount = kTileTokens * Side::kScaleCount;
     float largest = 0;

@@ -67,6 +67,18 @@ def test_scales_far_from_one(target, name, size):
     assert (read_back(target, kv) == size).all()
 
 
+@pytest.mark.parametrize("scale", [FP8, E8M0, torch.float32], ids=["e4m3", "e8m0", "float32"])
+def test_a_small_scale_does_not_lose_faint_tokens(target, scale):
+    """Only the tokens 12 nats below the first have values."""
+    kv = blank_cache(target, Format(torch.int8, scale), 16)
+    kv.k[0, 0, 0, 0], kv.v[0, 1:] = 12, 100
+    bits(kv.k_token_scales).copy_(bits(narrow(torch.ones(1), scale)))
+    bits(kv.v_token_scales).copy_(bits(narrow(torch.tensor([2.0**-7]), scale)))
+    out = target.decode(zero_queries(1, heads=1, dtype=torch.bfloat16) + 1, kv, [16], scale=1.0).cpu().double()
+    faint = 15 * math.exp(-12)
+    assert (out / (100 * 2.0**-7 * faint / (1 + faint)) - 1).abs().max() < 0.01
+
+
 @pytest.mark.parametrize(
     "storage, values, stored",
     [
