@@ -48,7 +48,8 @@ void chooseCuts(const Problem& problem, int tiles, Int64 units, int longestWhole
     schedule.cuts = Cuts::kFixed;
     // The cache's size may lower the bound only where no request could reach it.
     schedule.maxParts = std::clamp(tiles / kMinFixedPart, 1, std::clamp(128 / problem.kvHeads, 4, 64));
-    const int cutQueries = std::min(problem.maxQLen, kMaxFixedCutQueries);
+    int cutQueries = 1;
+    while (cutQueries < problem.maxQLen && takesFixedCuts(cutQueries + 1, problem.group)) ++cutQueries;
     schedule.unitsPerRequest = problem.kvHeads * rowTilesOf(problem, cutQueries, schedule.rowTile);
     return;
   }

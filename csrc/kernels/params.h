@@ -9,7 +9,10 @@ namespace xqa::detail {
 constexpr int kPieceOverhead = 6;
 // Fixed cuts: no part is planned shorter than this many tiles, and only requests with few new tokens are cut.
 constexpr int kMinFixedPart = 32;
-constexpr int kMaxFixedCutQueries = 8;
+// Every request reserves scratch for so many, which is why large groups get fewer.
+XQA_INLINE constexpr bool takesFixedCuts(int queries, int group) {
+  return queries == 1 || (queries <= 8 && queries * group <= 64);
+}
 
 enum class Cuts : int {
   kEven,   // wherever gives every block the same cost

@@ -93,7 +93,7 @@ struct Workload {
       return {static_cast<int>(units), 1, units * (tiles + kPieceOverhead)};
     }
     const int parts =
-        clamped<int>(tiles / kMinFixedPart, 1, request.qLen > kMaxFixedCutQueries ? 1 : schedule.maxParts);
+        clamped<int>(tiles / kMinFixedPart, 1, takesFixedCuts(request.qLen, problem.group) ? schedule.maxParts : 1);
 
     const bool served = request.qLen >= schedule.fewestQueries && request.qLen <= schedule.mostQueries;
     if (!served || request.length == 0) return {0, 1, 0};
