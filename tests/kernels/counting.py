@@ -28,6 +28,10 @@ PREFILL = {"seq_lens": [1536], "q_lens": [1536], **LLAMA}
 DECODES = {"seq_lens": [2048] * 31, **LLAMA}
 CHUNK = {"seq_lens": [2048], "q_lens": [16], **LLAMA}
 MIXED = {"seq_lens": [2048] * 32, "q_lens": [1] * 31 + [16], **LLAMA}
+SPARSE = {
+    **{"seq_lens": [32768] * 8, "listed": 2048, "heads": 128, "with_qv": True},
+    **{"dim": 64, "v_dim": 512, "v_form": Format(FP8, torch.float32, 128)},
+}
 SMALL_CALLS = {
     "short": SHORT,
     "short, FP8": {**SHORT, "form": Format(FP8)},
@@ -161,18 +165,14 @@ def machine_instructions_before_first_copy(name):
     return next(index for index, text in enumerate(instructions) if "LDGSTS" in text or "UTMALDG" in text)
 
 
-def matrix_loads_per_latent_tile(kernel):
-    (counts,) = count(kernel, {"seq_lens": [1024], "heads": 128, **LATENT})
-    return counts.attention["opcodes"].get("ldmatrix", 0) / (2 * 1024 // 16)
-
-
 def print_large_calls(kernel):
     for storage in (BF16, FP8):
         shorter, longer = further_tokens(kernel, 1024, form=Format(storage))
         half, whole = further_tokens(kernel, 32768, form=Format(storage))
         print(
             f"  {storage}: {longer.instructions_per_kib_beyond(shorter):.1f} instructions per KiB from 1k to 2k,"
-            f" {whole.instructions_per_kib_beyond(half):.1f} from 32k to 64k; {whole.total('shared_bank_conflicts')} conflicts"
+            f" {whole.instructions_per_kib_beyond(half):.1f} from 32k to 64k;"
+            f" {whole.total('shared_bank_conflicts')} conflicts"
         )
     calls = {"32 MB": {"seq_lens": [8192], "heads": 64, "kv_heads": 8}, "long": LONG, "ragged": RAGGED}
     for name, counts in zip(calls, count(kernel, *calls.values()), strict=True):
@@ -194,13 +194,27 @@ def print_serving_calls(kernel):
         print(f"  {name}: busiest {by_bytes:.3f} by bytes, {by_work:.3f} by instructions")
     mixed, decodes, chunk = (counts.instructions for counts in count(kernel, MIXED, DECODES, CHUNK))
     print(f"  mixed: {mixed / (decodes + chunk):.3f} x its parts")
-    print(f"  latent: {matrix_loads_per_latent_tile(kernel):.0f} ldmatrix for each tile")
+    print(
+        f"  latent: {small[-1].attention['opcodes'].get('ldmatrix', 0) / (2 * 4096 // 16):.0f} ldmatrix for each tile"
+    )
+    for heads in (16, 128):
+        (counts,) = count(kernel, {"seq_lens": [4096] * 8, "heads": heads, **LATENT})
+        print(f"  mla-{heads}: {counts.blocks_at_work} blocks, {counts.bytes_read_per_kv_byte:.2f} x KV read")
 
 
 def print_formats(kernel):
-    for name, form in {"bf16": Format(BF16), "fp8": Format(FP8), **FORMATS}.items():
+    for name, form in {"bf16": Format(BF16), "fp8": Format(FP8), "int8": Format(torch.int8), **FORMATS}.items():
         instructions, read = instructions_per_token(kernel, form)
         print(f"  {name}: {instructions:.1f} instructions for each token; {read:.3f} x KV read")
+    calls = {
+        "nvfp4, NHD": {**LONG, "form": FORMATS["nvfp4"]},
+        "listed": {"seq_lens": [32768] * 16, "listed": 2048, **LLAMA},
+        "sparse": SPARSE,
+        "prefix": {"seq_lens": [8192 + 256] * 32, "shared_prefix": 8192, **LLAMA},
+    }
+    for name, counts in zip(calls, count(kernel, *calls.values()), strict=True):
+        copied = sum(sum(launch["block_copied_bytes"]) for launch in counts.launches)
+        print(f"  {name}: {copied / counts.kv_bytes:.3f} x KV copied, {counts.bytes_read_per_kv_byte:.3f} x read")
 
 
 def main():

@@ -119,6 +119,11 @@ def test_only_listed_tokens_are_copied(length):
     assert counts.bytes_read_per_kv_byte <= 1.2
 
 
+def test_sparse_latent_tokens_are_copied_once_for_64_rows():
+    (counts,) = count(AMPERE_ON_AN_H100, {**counting.SPARSE, "seq_lens": [4096], "listed": 256})
+    assert sum(counts.attention["block_copied_bytes"]) == 2 * 256 * 656
+
+
 def test_token_scales_cost_few_instructions_and_no_further_bytes():
     (fp8, _), (per_token, _), (nvfp4, read) = (
         instructions_per_token(AMPERE_ON_AN_H100, form) for form in (Format(FP8), FP8_PER_TOKEN, NVFP4)
