@@ -110,10 +110,10 @@ struct Geometry {
     if (!usesWgmma() && teams == 1) return 0;
     return shape.rows * (queryPitch(shape.keys) + (shape.has(kQv) ? queryPitch(shape.values) : 0));
   }
-  // Beside the outputs of 32 rows, only 128 channels of queries fit in registers. The last steps of q, of 16 channels
+  // Beside the outputs of 32 rows, only 112 channels of queries fit in registers. The last steps of q, of 16 channels
   // each, are parked in shared memory.
   XQA_INLINE constexpr int parkedSteps() const {
-    return warpRows() == 32 ? clamped(warpQueryChannels() - 128, 0, warpChannels(shape.keys)) / 16 : 0;
+    return warpRows() == 32 ? clamped(warpQueryChannels() - 112, 0, warpChannels(shape.keys)) / 16 : 0;
   }
   XQA_INLINE constexpr int parkedBytes() const { return computeWarps() * warpRows() * parkedSteps() * 32; }
   // Where the slices add up their products, and on mma.sync hand back the weights.

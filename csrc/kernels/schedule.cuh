@@ -110,7 +110,8 @@ class Run {
     const bool isOnlyRound = kIsPlain || params.problem.batch <= kWarpSize;
     if (isOnlyRound) cursor_.totals = {roundEnd, sumOfLanes(own.work.items)};
     const Line line(params.schedule, cursor_.totals);
-    const float block = blockIdx.x, runEnd = line.beginOf(block + 1);
+    // Worked out anew each time, so that it holds no register while a piece runs.
+    const float block = kept(blockIdx.x), runEnd = line.beginOf(block + 1);
 
     const Stretch stretch{static_cast<float>(end - own.work.cost), static_cast<float>(end),
                           __int2float_ru(own.work.items)};
