@@ -37,7 +37,7 @@ def test_row(name, inputs):
             scales[f"{side}_scale"] = values.abs().max().item() / LARGEST[form.storage]
     kv = xqa.KVLinearBuffer(**parts, **scales, layout="NHD")
     xqa.append_kv(kv, k, v, lengths)
-    errors = 100 * (xqa.decode_attention(q, kv, lengths) - want).norm(dim=-1) / want.norm(dim=-1)
+    errors = 100 * (xqa.decode_attention(q, kv, lengths, impl="torch") - want).norm(dim=-1) / want.norm(dim=-1)
 
     page = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
     size, *stated = map(

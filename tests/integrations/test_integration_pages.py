@@ -28,7 +28,8 @@ def test_compat(xqa_calls):
 
 
 def test_distributed_on_two_ranks():
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    example = "".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL))
+    assert "tokens_after" in example
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
