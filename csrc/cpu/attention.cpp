@@ -43,7 +43,7 @@ Attention::Attention(const Problem& problem, const Kernels& kernels, int threads
       kernels_(kernels),
       schedules_(makeSchedules(problem, threads)),
       threads_(threads),
-      outStride_(padded(problem.valueDim)),
+      outStride_(outStride(problem)),
       maxRows_(greater(schedules_.prefix.schedule.maxRows, schedules_.requests.maxRows)),
       cutPartials_(greater(schedules_.prefix.schedule.partials, schedules_.requests.partials)),
       finishedPartials_(cutPartials_),

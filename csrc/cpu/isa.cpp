@@ -9,6 +9,8 @@
 
 #ifdef XQA_X86_KERNELS
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(XQA_ARM_KERNELS)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
@@ -16,6 +18,17 @@
 
 namespace xqa::detail::cpu {
 namespace {
+
+#ifdef XQA_X86_KERNELS
+// Linux lets a process use the tile registers only once it has asked for them.
+bool enableAmx() {
+  constexpr unsigned kTilesAndBFloat16 = 1U << 24 | 1U << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Best first.
 std::vector<Isa> detectIsas() {
@@ -27,7 +40,8 @@ std::vector<Isa> detectIsas() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-  return {{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
+  return {{"amx", bfloat16 && enableAmx(), &kAmxKernels, &kAvx512Kernels},
+          {"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
           {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
           {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
           portable};

@@ -19,7 +19,7 @@ constexpr int kMaxRows = 256;     // of all of a task's heads
 constexpr int kChannelStep = 64;  // the most channels widened at once: rows in scratch memory are padded to it
 constexpr int kScaleStep = 16;    // groups of channels are multiples of this
 constexpr int kRowFloats = 128 * kMaxHeadDim;  // the most that a task's queries fill, and its results
-constexpr int kMaxRanges = 1024, kMaxPages = 768;
+constexpr int kMaxChunks = 4608;               // of 256 bytes, fetched ahead at once
 static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kRowFloats);
 
 XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
@@ -27,6 +27,12 @@ XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
 // A row of queries in scratch memory holds q and then, if there is one, qv.
 XQA_INLINE int queryStride(const Problem& problem) {
   return padded(problem.dim) + (problem.qv.data != nullptr ? padded(problem.valueDim) : 0);
+}
+
+// Rows of results that lay a whole number of kilobytes apart would compete for a few sets of the L1 cache.
+XQA_INLINE int outStride(const Problem& problem) {
+  const int floats = padded(problem.valueDim);
+  return floats % 256 == 0 ? floats + kCacheLine / 4 : floats;
 }
 
 // A token scale for the whole vector, or for long groups, multiplies scores and weights instead of every channel.
@@ -61,10 +67,6 @@ struct Partial {
   float* out;
 };
 
-struct Range {
-  uintptr_t begin, end;
-};
-
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
   // The kernel's input. The queries are [heads, paddedRows, queryStride], with zeros past their dims, and include the
@@ -76,11 +78,10 @@ struct alignas(kCacheLine) Scratch {
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
-  float staged[greater(kBlockTokens * kMaxHeadDim, kTileTokens* kChannelStep)];
+  float staged[kTileTokens * kMaxHeadDim / 2];                    // at most a tile's keys in bfloat16
   float channelScales[2][kTileTokens][kMaxHeadDim / kScaleStep];  // of keys, and of values
   float raggedEnds[kTileTokens][kChannelStep];
-  Range ranges[kMaxRanges];
-  uintptr_t pages[kMaxPages];
+  uintptr_t chunks[kMaxChunks];
 };
 
 // Attends to the task's tokens number [begin, end). The result lacks the values' factor.
@@ -93,7 +94,7 @@ struct Kernels {
   void (*writeRow)(const float* from, int count, Element type, char* to, Int64 stride);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels, kAmxKernels;
 extern const Kernels kNeonKernels, kNeonBFloat16Kernels;
 
 }  // namespace xqa::detail::cpu

@@ -10,6 +10,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+
+#include "cpu/kernel/matrix_unit.h"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -125,13 +127,37 @@ struct Avx512BFloat16 : Avx512 {
     return countProducts<Floats, 16, multiplyAdd>(steps, kPairOfOnes);
   }
 };
+
+double multiplyOnAmx(int steps) {
+  using Unit = detail::cpu::MatrixUnit;
+  constexpr int kWords = Unit::kLines * Unit::kLines;
+  const std::vector<float> ones(kWords, Avx512BFloat16::kPairOfOnes);
+  std::vector<float> sums(4 * kWords);
+  const Unit unit(Unit::kLines);
+  Unit::load<6>(ones.data(), Unit::kLineBytes);
+  Unit::load<7>(ones.data(), Unit::kLineBytes);
+  Unit::zero<0, 1>();
+  Unit::zero<2, 3>();
+  for (int step = 0; step < steps; ++step) {
+    Unit::multiplyAdd<0, 6, 7>();
+    Unit::multiplyAdd<1, 6, 7>();
+    Unit::multiplyAdd<2, 6, 7>();
+    Unit::multiplyAdd<3, 6, 7>();
+  }
+  Unit::store<0>(&sums[0], Unit::kLineBytes);
+  Unit::store<1>(&sums[kWords], Unit::kLineBytes);
+  Unit::store<2>(&sums[2 * kWords], Unit::kLineBytes);
+  Unit::store<3>(&sums[3 * kWords], Unit::kLineBytes);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
 #endif
 
 Probes chooseProbes([[maybe_unused]] bool bfloat16) {
 #if defined(__x86_64__)
   const std::string_view isa = detail::cpu::chooseIsa().name;
   if (isa == "avx512_bf16" && bfloat16) return {Avx512BFloat16::read, Avx512BFloat16::multiply};
-  if (isa.find("avx512") == 0) return {Avx512::read, Avx512::multiply};
+  if (isa == "amx" && bfloat16) return {Avx512::read, multiplyOnAmx};
+  if (isa == "amx" || isa.find("avx512") == 0) return {Avx512::read, Avx512::multiply};
   if (isa.find("avx2") == 0) return {Avx2::read, Avx2::multiply};
 #endif
   return {Baseline::read, Baseline::multiply};

@@ -217,7 +217,8 @@ def test_the_floor_counts_only_what_must_be_done(name, mebibytes, operations):
 
 
 @pytest.mark.parametrize(
-    ("isa", "products"), [("portable", 12 * 4), ("avx2", 12 * 8), ("avx512", 16 * 16), ("avx512_bf16", 16 * 32)]
+    ("isa", "products"),
+    [("portable", 12 * 4), ("avx2", 12 * 8), ("avx512", 16 * 16), ("avx512_bf16", 16 * 32), ("amx", 4 * 16 * 16 * 32)],
 )
 def test_the_floor_is_that_of_the_chosen_instruction_set(isa, products, monkeypatch):
     monkeypatch.setenv("XQA_CPU_ISA", isa)

@@ -256,7 +256,7 @@ class Case {
 
   template <typename Cache>
   bool check(const Cache& kv) {
-    setenv("XQA_CPU_ISA", pick<const char*>({"", "", "avx512", "avx2", "portable"}), 1);
+    setenv("XQA_CPU_ISA", pick<const char*>({"", "", "avx512_bf16", "avx512", "avx2", "portable"}), 1);
     const auto before = storages_;
     try {
       plan(detail::describe(params_, kv).problem);

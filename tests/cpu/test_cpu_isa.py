@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ import xqa
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-NEEDS = {"avx512_bf16": AVX512 | {"avx512_bf16", "avx512vbmi"}, "avx512": AVX512, "avx2": AVX2, "portable": set()}
+BF16 = AVX512 | {"avx512_bf16", "avx512vbmi"}
+NEEDS = {"amx": BF16 | {"amx_tile", "amx_bf16"}, "avx512_bf16": BF16, "avx512": AVX512, "avx2": AVX2, "portable": set()}
 FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 SUPPORTED = [isa for isa, needs in NEEDS.items() if needs <= FLAGS]
 
@@ -120,8 +122,9 @@ def test_every_stored_value_is_read_exactly(isa, dtype, storage):
     if storage == torch.bfloat16:  # vdpbf16ps takes subnormals for zero
         values = values.where(values.abs() >= torch.finfo(storage).tiny, 0)
     v = values.view(-1, 1, 1, 128)
-    out = attend(zero_queries(len(v), heads=1, dim=128, dtype=dtype), torch.zeros(v.shape).to(storage), v)
-    assert_same(out.flatten(), values)
+    for heads in (1, 9):
+        out = attend(zero_queries(len(v), heads=heads, dim=128, dtype=dtype), torch.zeros(v.shape).to(storage), v)
+        assert_same(out, v[:, 0].float().expand_as(out))
 
 
 @pytest.mark.parametrize("form", [NVFP4, MXFP4, FP8_PER_32], ids=["nvfp4", "mxfp4", "fp8_per_32"])
@@ -164,6 +167,40 @@ def test_a_nan_key_spoils_only_its_own_heads(isa, dtype):
     assert out[:, 4:].isnan().all()
 
 
+@pytest.mark.parametrize("rows", range(5, 68, 4))
+def test_a_nan_in_one_head_stays_out_of_the_padding_of_the_next(isa, rows):
+    """Rows and tokens are padded to whole registers, in scratch memory that the head before has used."""
+    torch.manual_seed(0)
+    for length in (7, 24, 40, 56, 75):
+        q, (k, v) = torch.randn(1, 3 * rows, 96).bfloat16(), torch.randn(2, 1, length, 3, 96).bfloat16()
+        want = attend(q, k, v)
+        k[:, :, 1] = v[:, :, 1] = math.nan
+        want[:, rows : 2 * rows] = math.nan
+        attend(q * math.nan, *torch.full((2, 1, 64, 3, 96), math.nan).bfloat16())
+        assert_same(attend(q, k, v), want)
+
+
+@pytest.mark.parametrize("rise", [0.5, 1.9, 2.1, 30.0])
+def test_logits_that_rise_with_every_tile(isa, rise):
+    """A row's maximum may lag behind its logits, but only so far."""
+    torch.manual_seed(0)
+    q, (k, v) = torch.zeros(1, 24, 64), torch.randn(2, 1, 4096, 1, 64).bfloat16()
+    q[0, :, 0] = torch.linspace(-rise, rise, 24)
+    k[0, :, 0, 0] = torch.arange(4096) // 64
+    logits = q.bfloat16().double() @ k[0, :, 0].double().T
+    out, lse = attend(q.bfloat16(), k, v, scale=1.0, return_lse=True)
+    assert_rows_close(out, logits.softmax(-1) @ v[0, :, 0].double())
+    torch.testing.assert_close(lse, logits.logsumexp(-1).float(), rtol=1e-6, atol=1e-4)
+
+
+def test_torchs_own_bfloat16_products_go_on_working(isa):
+    """They use AMX too, with a configuration of their own."""
+    torch.manual_seed(0)
+    a, q, k = (torch.randn(shape).bfloat16() for shape in [(200, 200), (1, 12, 64), (1, 2000, 1, 64)])
+    assert torch.equal(*[(a @ a, attend(q, k, k))[0] for _ in range(2)])
+    assert torch.equal(*[(attend(q, k, k), a @ a)[0] for _ in range(2)])
+
+
 @pytest.mark.parametrize("softcap", [1e-2, 50.0, 1e6])
 def test_softcap_keeps_float32_accuracy(isa, softcap):
     Problem(dtype=torch.float32, softcap=softcap).check("cpu")
@@ -191,8 +228,8 @@ def beside_a_guard_page(tensor, at_end):
 @pytest.mark.parametrize("dtype, storage", TYPE_PAIRS, ids=str)
 def test_nothing_outside_a_tensor_is_touched(isa, dtype, storage):
     torch.manual_seed(0)
-    for dim, length in [(8, 1), (40, 67), (72, 128), (96, 5), (128, 131)]:
-        q = torch.randn(1, 3, dim).to(dtype)
+    for heads, (dim, length) in product((3, 22), [(8, 1), (40, 67), (72, 128), (96, 5), (128, 131), (64, 24)]):
+        q = torch.randn(1, heads, dim).to(dtype)
         k, v = ((3 * torch.randn(1, length, 1, dim)).to(storage) for _ in "kv")
         want = attend(q, k, v)
         for at_end in (False, True):
@@ -204,8 +241,8 @@ def test_nothing_outside_a_tensor_is_touched(isa, dtype, storage):
 def test_nothing_outside_the_token_scales_is_touched(isa, name):
     torch.manual_seed(0)
     form = FORMATS[name].require()
-    for dim, length in [(3 * (form.group or 6), 67), (128, 5)]:
-        q = torch.randn(1, 3, dim).bfloat16()
+    for heads, (dim, length) in product((3, 22), [(3 * (form.group or 6), 67), (128, 5)]):
+        q = torch.randn(1, heads, dim).bfloat16()
         (k, k_scales), (v, v_scales) = (store(torch.randn(1, length, 1, dim), form) for _ in "kv")
         inputs = q, k, v, k_scales, v_scales
         for at_end in (False, True):

@@ -11,7 +11,7 @@ struct Avx2 {
   using Ints = int __attribute__((vector_size(32)));
   using Shorts = uint16_t __attribute__((vector_size(32)));
   static constexpr int kLanes = 8, kRegisters = 16;
-  static constexpr bool kMultipliesByLane = false, kWidens = true;
+  static constexpr bool kMultipliesByLane = false, kScalesByPowers = false, kWidens = true;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static XQA_INLINE Floats splat(const void* address) { return _mm256_set1_ps(load<float>(address)); }
@@ -22,9 +22,9 @@ struct Avx2 {
   static XQA_INLINE Shorts extendBytes(const char* from) {
     return bitCast<Shorts>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
   }
-  static XQA_INLINE void widenHalves(Shorts halves, Floats* floats) {
-    floats[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(bitCast<__m256i>(halves)));
-    floats[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(bitCast<__m256i>(halves), 1));
+  static XQA_INLINE void widenHalves(const char* from, Floats* floats) {
+    floats[0] = _mm256_cvtph_ps(load<__m128i>(from));
+    floats[1] = _mm256_cvtph_ps(load<__m128i>(from + 2 * kLanes));
   }
   static XQA_INLINE void widenBytes(const char* from, Floats* floats) {
     floats[0] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int64>(from))));

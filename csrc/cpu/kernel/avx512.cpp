@@ -12,9 +12,9 @@ struct Avx512Widening : Avx512 {
   static XQA_INLINE Shorts extendBytes(const char* from) {
     return bitCast<Shorts>(_mm512_cvtepi8_epi16(load<__m256i>(from)));
   }
-  static XQA_INLINE void widenHalves(Shorts halves, Floats* floats) {
-    floats[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(bitCast<__m512i>(halves)));
-    floats[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(bitCast<__m512i>(halves), 1));
+  static XQA_INLINE void widenHalves(const char* from, Floats* floats) {
+    floats[0] = _mm512_cvtph_ps(load<__m256i>(from));
+    floats[1] = _mm512_cvtph_ps(load<__m256i>(from + 2 * kLanes));
   }
   static XQA_INLINE void widenBytes(const char* from, Floats* floats) {
     floats[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cpu/kernel/products.h"
+#include "cpu/kernel/many_rows.h"
 
 namespace xqa::detail::cpu {
 
@@ -50,16 +50,17 @@ struct Loops {
     if constexpr (!std::is_void_v<Reader>) {
       using P = ProductsOf<Math, kType, Reader>;
       loops.channels = P::kChannels;
-      loops.mostQuads = Reader::kMostQuads;
+      constexpr int kMostQuads = ManyRows<Math>::kServesAll ? 0 : Reader::kMostQuads;
+      loops.mostQuads = kMostQuads;
       loops.factor = Reader::kFactor;
       loops.isOperand = Reader::kIsOperand;
       loops.scaling = Reader::kScaling;
       loops.table = Reader::table(scaleType);
-      if constexpr (Reader::kMostQuads > 0) {
+      if constexpr (kMostQuads > 0) {
         loops.score = P::template score<kQuad>;
         loops.weigh = P::template weigh<kQuad>;
       }
-      if constexpr (Reader::kMostQuads > 0 && kScaling == Scaling::kNone) {
+      if constexpr (kMostQuads > 0 && kScaling == Scaling::kNone) {
         loops.forOneRow = rows == 1;
         if (loops.forOneRow) loops.score = P::template score<1>;
         if (loops.forOneRow) loops.weigh = P::template weigh<1>;

@@ -13,7 +13,7 @@ struct Neon {
   using Ints = int32x4_t;
   using Shorts = uint16x8_t;
   static constexpr int kLanes = 4, kRegisters = 32;
-  static constexpr bool kMultipliesByLane = true, kWidens = true;
+  static constexpr bool kMultipliesByLane = true, kScalesByPowers = false, kWidens = true;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static XQA_INLINE Floats multiplyAddLane(Floats a, int lane, Floats b, Floats sum) {
@@ -23,9 +23,10 @@ struct Neon {
   static XQA_INLINE Floats splatSpan(const void* address) { return splat(address); }
 
   static XQA_INLINE Shorts extendBytes(const char* from) { return bitCast<Shorts>(vmovl_s8(load<int8x8_t>(from))); }
-  static XQA_INLINE void widenHalves(Shorts halves, Floats* floats) {
-    floats[0] = vcvt_f32_f16(vget_low_f16(bitCast<float16x8_t>(halves)));
-    floats[1] = vcvt_high_f32_f16(bitCast<float16x8_t>(halves));
+  static XQA_INLINE void widenHalves(const char* from, Floats* floats) {
+    const auto halves = load<float16x8_t>(from);
+    floats[0] = vcvt_f32_f16(vget_low_f16(halves));
+    floats[1] = vcvt_high_f32_f16(halves);
   }
   static XQA_INLINE void widenBytes(const char* from, Floats* floats) {
     const auto shorts = bitCast<int16x8_t>(extendBytes(from));

@@ -9,7 +9,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int __attribute__((vector_size(16)));
   static constexpr int kLanes = 4, kRegisters = 16;
-  static constexpr bool kMultipliesByLane = false, kWidens = false;
+  static constexpr bool kMultipliesByLane = false, kScalesByPowers = false, kWidens = false;
 
   static XQA_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
   static XQA_INLINE Floats splat(const void* address) {

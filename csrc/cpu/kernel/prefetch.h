@@ -1,6 +1,7 @@
 // Fetching the next tile from memory during the current one's arithmetic.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cpu/kernel/tile.h"
@@ -9,65 +10,44 @@ namespace xqa::detail::cpu {
 
 constexpr int kIntoL1 = 3, kIntoL2 = 2;
 
-// Walks some ranges of memory at the pace of the arithmetic, since a core stalls on a long burst of prefetches.
+// Fetches a list of chunks at the pace of the arithmetic, since a core stalls on a long burst of prefetches. It walks
+// several parts of the list at once: memory answers a few streams sooner than one.
 class Prefetcher {
  public:
-  // Spreads the ranges, which have so many chunks, over so much work. A unit of work is one vector multiplication.
-  XQA_INLINE Prefetcher(const Range* ranges, int count, Int64 chunks, Int64 work, bool intoL1)
-      : range_(ranges), lastRange_(ranges + count), rate_(chunks * kOneChunk / work + 1), intoL1_(intoL1) {}
+  static constexpr int kChunkBytes = 4 * kCacheLine, kStreams = 8;
+
+  // Each stream has `length` chunks. A unit of work is one vector multiplication.
+  XQA_INLINE Prefetcher(const uintptr_t* chunks, int length, Int64 work, bool intoL1)
+      : chunks_(chunks), length_(length), rate_((Int64{length} * kStreams << kShift) / work + 1), intoL1_(intoL1) {}
 
   XQA_INLINE void advance(Int64 work) {
-    Int64 credit = credit_ + rate_ * work;
-    uintptr_t next = next_;
-    for (; credit >= kOneChunk; credit -= kOneChunk, next += kChunkBytes) {
-      if (next >= end_) {
-        if (range_ == lastRange_) {
-          credit = rate_ = 0;
-          break;
-        }
-        next = range_->begin;
-        end_ = range_++->end;
-      }
-      intoL1_ ? fetch<kIntoL1>(next) : fetch<kIntoL2>(next);
-    }
-    credit_ = credit;
-    next_ = next;
+    const size_t first = progress_ >> kShift;
+    progress_ += rate_ * work;
+    const size_t end = lesser(progress_ >> kShift, length_ * kStreams);
+    intoL1_ ? fetch<kIntoL1>(first, end) : fetch<kIntoL2>(first, end);
   }
-
-  static constexpr int kChunkBytes = 4 * kCacheLine;
 
  private:
-  static constexpr Int64 kOneChunk = 1 << 24;
+  static constexpr int kShift = 24;  // bits of a chunk's fractions
 
   template <int kLocality>
-  static XQA_INLINE void fetch(uintptr_t chunk) {
-    for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(chunk + offset), 0, kLocality);
+  XQA_INLINE void fetch(size_t next, size_t end) const {
+    for (; next < end; ++next) {
+      const uintptr_t chunk = chunks_[next % kStreams * length_ + next / kStreams];
+      for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(chunk + offset), 0, kLocality);
+      }
     }
   }
 
-  const Range *range_, *lastRange_;
-  uintptr_t next_ = 0, end_ = 0;
-  Int64 rate_, credit_ = 0;
+  const uintptr_t* chunks_;
+  size_t length_, rate_, progress_ = 0;
   bool intoL1_;
 };
 
-// Fetches a tile at task.headsPerFetch heads, from number `head` on, during so much work on so many lanes.
+// Fetches a tile at task.headsPerFetch heads, from number `head` on, during so much work on so many lanes. With
+// no lanes, nothing is fetched into the L1 cache.
 Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work, int lanes,
                          Scratch& scratch);
-
-// Brings the coming pages into the TLB, many at a time. Page-table walks overlap only when they are asked for
-// together; met one by one, each would stall the stream.
-class PageWarmer {
- public:
-  XQA_INLINE PageWarmer(Scratch& scratch, int begin, int end) : pages_(scratch.pages), warmUntil_(begin), end_(end) {}
-
-  // Makes sure of the task's tokens before this number.
-  void cover(const Problem& problem, const Task& task, int needed);
-
- private:
-  uintptr_t* pages_;
-  int warmUntil_, end_;
-};
 
 }  // namespace xqa::detail::cpu

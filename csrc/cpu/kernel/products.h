@@ -26,7 +26,7 @@ struct Scores {
 
 // What the weighted values are added to: out = out * decay + weights x values.
 struct Sums {
-  const char* weights;
+  char* weights;
   const float* decay;  // a vector for each quad
   float* out;
   int stride, quads;
@@ -41,51 +41,22 @@ struct Products {
   static constexpr int kSpanChannels = kSpan * kPerWord, kVectorChannels = kLanes * kPerWord;
   static constexpr int kWeightSpan = greater(kSpan, kPerWord);  // a word of weights must be of one row
   static constexpr int kSums = Math::kRegisters / 2;            // vectors that a product keeps in registers
-  static constexpr int kSlab = kSums / kQuad;  // vectors of each row's channels in one pass over a tile
-  static constexpr int kStagingWork = 3;       // multiplications that take as long as widening and storing a vector
+  static constexpr int kStagingWork = 3;  // multiplications that take as long as widening and storing a vector
 
-  static XQA_INLINE void put(const Scores& to, unsigned token, const Floats* spans) {
-    Floats scores = V::transposeSums(spans) * Math::splatSpan(to.factors + token);
+  // As ProductsOf::score takes a head's queries.
+  static XQA_INLINE void packQuery(const char* operands, int row, int dim, float* packed) {
+    const int spans = dim / kSpanChannels;
+    packed += row / kQuad * spans * kLanes;
+    for (int span = 0; span < spans; ++span) {
+      const int at = (span ^ row % kQuad) * kQuad + span % kQuad;
+      __builtin_memcpy(packed + at * kSpan, operands + span * kSpanBytes, kSpanBytes);
+    }
+  }
+
+  static XQA_INLINE void put(const Scores& to, unsigned token, Floats products) {
+    Floats scores = products * Math::splatSpan(to.factors + token);
     if (to.adds) scores += load<Floats>(to.scores + token * kQuad);
     store(to.scores + token * kQuad, scores);
-  }
-
-  // For a block of keys that lie in memory as operands, and `quads` quads. The queries are [pair of quads][span][quad]
-  // vectors, and each span of a key is broadcast against them, which leaves only a span's lanes to add up.
-  XQA_APART static void scoreOperands(const char* const* keys, const Stretch& stretch, unsigned token,
-                                      const float* queries, int dim, int quads, Scores to, Prefetcher& prefetcher) {
-    for (; quads >= 2; quads -= 2, queries += 2 * kQuad * dim / kPerWord, to.scores += 2 * kQuadScores) {
-      for (int part = 0; part < kBlockTokens; part += kSums / 2) {
-        scoreSpans<2, kSums / 2>(keys + part, stretch, token + part, queries, to, prefetcher);
-      }
-    }
-    if (quads == 1) scoreSpans<1, kBlockTokens>(keys, stretch, token, queries, to, prefetcher);
-  }
-
-  template <int kQuads, int kTokens>
-  static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, unsigned first,
-                                    const float* queries, Scores to, Prefetcher& prefetcher) {
-    prefetcher.advance((stretch.end - stretch.first) / kSpanChannels * kQuads * kTokens);
-    Floats sums[kQuads][kTokens] = {};
-    // One counter indexes everything, or the keys' addresses would not all fit in registers.
-    const Int64 last = stretch.first * kOperandBytes;
-    Int64 offset = stretch.end * kOperandBytes;
-    do {
-      offset -= kSpanBytes;
-      Floats query[kQuads];
-      XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        query[quad] = load<Floats>(queries + offset * kQuads + quad * kLanes);
-      }
-      XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
-        const Floats key = Math::splatSpan(keys[token] + offset);
-        XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          sums[quad][token] = Math::multiplyAdd(query[quad], key, sums[quad][token]);
-        }
-      }
-    } while (offset != last);
-    XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad, to.scores += kQuadScores) {
-      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) put(to, first + token, sums[quad] + token);
-    }
   }
 
   static XQA_INLINE Floats addWeighted(const char* weights, int row, Floats values, Floats sum) {
@@ -126,30 +97,6 @@ struct Products {
       }
     }
   }
-
-  // For up to kChannelStep channels that ProductsOf::stageValues has left in `staged`.
-  XQA_APART static void weighStaged(const float* staged, const Stretch& stretch, const Sums& to,
-                                    Prefetcher& prefetcher) {
-    for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes, staged += kSlab * kLanes) {
-      for (int quad = 0; quad < to.quads; ++quad) {
-        if (stretch.end - channel >= kSlab * kLanes) {
-          weigh<kQuad, kSlab>(StagedValues<kSlab>{staged}, stretch, channel, quad, to, prefetcher);
-        } else {
-          weigh<kQuad, 2>(StagedValues<2>{staged}, stretch, channel, quad, to, prefetcher);
-        }
-      }
-    }
-  }
-
-  template <int kVectors>
-  struct StagedValues {
-    const float* staged;
-    XQA_INLINE void operator()(Int64 token, Floats* vectors) const {
-      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        vectors[vector] = load<Floats>(staged + token * (kChannelStep / kPerWord) + vector * kLanes);
-      }
-    }
-  };
 };
 
 // The loops that read the cache, once for each format. Keys and values each choose theirs.
@@ -180,7 +127,7 @@ struct ProductsOf : Products<Math> {
     const Stretch stretch = shared;
 #pragma GCC unroll 1
     for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
-      prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kTokens * kQuad);
+      if (first % kQuad == 0) prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kQuad * kQuad);
       Floats sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;
       do {
@@ -188,7 +135,7 @@ struct ProductsOf : Products<Math> {
         XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, number, keys[token]);
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
           XQA_UNROLL for (int row = 0; row < kRows; ++row) {
-            const auto query = load<Floats>(queries + ((number * kVectors + vector) * kRows + row) * kLanes);
+            const auto query = P::V::loadOnce(queries + ((number * kVectors + vector) * kRows + row) * kLanes);
             XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
               sums[token][row] = Math::multiplyAdd(query, keys[token][vector], sums[token][row]);
             }
@@ -199,7 +146,9 @@ struct ProductsOf : Products<Math> {
       XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
         spans[token] = P::V::template gatherRows<kRows>(sums[token]);
       }
-      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) P::put(to, first + token, spans + token);
+      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
+        P::put(to, first + token, P::V::transposeSums(spans + token));
+      }
     }
   }
 
@@ -253,13 +202,14 @@ struct ProductsOf : Products<Math> {
   // Widens up to kChannelStep channels of every token: few enough to stay in the L1 cache.
   static void stageValues(const Stretch& shared, float* staged, Prefetcher& prefetcher) {
     const Stretch stretch = shared;
-    for (unsigned channel = stretch.first; channel < stretch.end; channel += kChannels, staged += kChannels) {
-      const Values<kChannels / kLanes> values{stretch, channel / kChannels};
-      for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
-        prefetcher.advance(kBlockTokens * kVectors * P::kStagingWork);
-#pragma GCC unroll 2
+    const unsigned firstRead = stretch.first / kChannels, reads = (stretch.end - stretch.first) / kChannels;
+    for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
+      prefetcher.advance(kBlockTokens * kVectors * P::kStagingWork * reads);
+      for (unsigned done = 0; done < reads; ++done) {
+        const Values<kChannels / kLanes> values{stretch, firstRead + done};
+#pragma GCC unroll 4
         for (Int64 token = block; token < block + kBlockTokens; token += kPerWord) {
-          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord)));
+          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord) + done * kChannels));
         }
       }
     }

@@ -4,7 +4,7 @@
 // with `kWidens`:
 //   Shorts                       as many 16-bit lanes as fill a vector
 //   extendBytes(from)            that many signed bytes as Shorts
-//   widenHalves(shorts, floats)  float16 into two vectors
+//   widenHalves(from, floats)    float16 into two vectors
 //   widenBytes(from, floats)     signed bytes into two vectors
 //   Nibbles<type, scaling>       a TableReader of any 4-bit format
 #pragma once
@@ -119,15 +119,23 @@ struct ThroughFloat16 : Reader {
   static constexpr float kFactor = kType == Element::kFloat8E4M3 ? 256 : 1;
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     if constexpr (kType == Element::kFloat16) {
-      Math::widenHalves(load<Shorts>(at.data), operands);
+      Math::widenHalves(at.data, operands);
     } else if constexpr (kType == Element::kFloat8E5M2) {
-      Math::widenHalves(Math::extendBytes(at.data) << 8, operands);
+      widen(Math::extendBytes(at.data) << 8, operands);
     } else {
       static_assert(kType == Element::kFloat8E4M3);
       // The top exponent bit is a copy of the sign. It must be set for NaN alone, which alone carries into it.
       const Shorts bits = Math::extendBytes(at.data) << 7;
-      Math::widenHalves(bits ^ ((bits + 0x80) & 0x4000), operands);
+      widen(bits ^ ((bits + 0x80) & 0x4000), operands);
     }
+  }
+
+  // On x86 a detour through memory spares the shuffles, which would compete with the products.
+  static XQA_INLINE void widen(Shorts halves, typename Math::Floats* operands) {
+#ifdef __AVX2__
+    asm("" : "+m"(halves));
+#endif
+    Math::widenHalves(reinterpret_cast<const char*>(&halves), operands);
   }
 };
 

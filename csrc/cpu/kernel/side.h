@@ -8,6 +8,7 @@ namespace xqa::detail::cpu {
 template <typename Math>
 class Side {
   using P = Products<Math>;
+  using Many = ManyRows<Math>;
   using Floats = typename Math::Floats;
   static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
   static constexpr int kMostQuadsInPlace = 4;  // more are worth a compact copy of values that need no widening
@@ -34,33 +35,27 @@ class Side {
                          : entriesForScales<ScaleValue, Scaling::kBytePer16>(tensor.tokenScales.type)),
         channelScales_(scratch.channelScales[side]) {}
 
-  // Of one of the products, for one head and a whole tile.
-  XQA_INLINE int work() const {
-    const int staging = inRegisters_ || loops_.isOperand ? 0 : P::kStagingWork;
-    return task_.tileTokens * ceilDiv(dim_, P::kVectorChannels) * (task_.paddedRows() + staging);
-  }
+  // For one head and a whole tile.
+  XQA_INLINE int scoringWork() const { return work(inRegisters_ || loops_.isOperand); }
+  XQA_INLINE int weighingWork() const { return work(weighsInPlace()); }
 
   // Lays out the queries that start `offset` floats into each of the kernel's rows, for `score`.
   void packQueries(int stride, int offset) {
-    const int dim = padded(dim_), spans = dim / P::kSpanChannels;
+    const int dim = padded(dim_);
     queries_ = scratch_.packedQueries + task_.heads * task_.paddedRows() * offset / kPerWord;
     const int rows = loops_.forOneRow ? 1 : task_.paddedRows();
     for (int head = 0; head < task_.heads; ++head) {
       for (int row = 0; row < rows; ++row) {
-        const int first = head * task_.paddedRows(), quad = row / kQuad, member = row % kQuad;
+        const int first = head * task_.paddedRows();
         alignas(kCacheLine) char operands[kMaxHeadDim * P::kOperandBytes];
-        float* packed = queries_ + (first / kQuad + quad) * spans * kLanes;
+        float* packed = queries_ + first * dim / kPerWord;
         const float* query = row < task_.rows ? scratch_.queries + (first + row) * stride + offset
                                               : reinterpret_cast<const float*>(Tile::zeros());
         makeOperands(query, loops_.forOneRow ? reinterpret_cast<char*>(packed) : operands);
-        if (loops_.forOneRow) continue;
-
-        // As scoreOperands or a reader's score takes them.
-        const int together = inRegisters_ || quad == (quads_ & ~1) ? 1 : 2;
-        packed -= quad % together * (spans - 1) * kLanes;
-        for (int span = 0; span < spans; ++span) {
-          const int at = inRegisters_ ? (span ^ member) * kQuad + span % kQuad : span * together * kQuad + member;
-          __builtin_memcpy(packed + at * kSpan, operands + span * P::kSpanBytes, P::kSpanBytes);
+        if (!inRegisters_) {
+          Many::packQuery(operands, row, dim, quads_, packed);
+        } else if (!loops_.forOneRow) {
+          P::packQuery(operands, row, dim, packed);
         }
       }
     }
@@ -84,15 +79,13 @@ class Side {
     const int dim = padded(dim_), quadFloats = kQuad * dim / kPerWord;
     const float* queries = queries_ + head_ * quads_ * quadFloats;
     const bool inPlace = loops_.isOperand && !inRegisters_;
-    const char* staged[kBlockTokens];
-    for (int token = 0; token < kBlockTokens; ++token) {
-      staged[token] = reinterpret_cast<const char*>(scratch_.staged + token * kMaxHeadDim / kPerWord);
-    }
+    const char* staged[Many::kKeyTokens];
+    for (int token = 0; token < Many::kKeyTokens; ++token) staged[token] = reinterpret_cast<char*>(stagedKey(token));
 
-    forEachStretch(inPlace ? P::kSpanChannels : loops_.channels, [&](const Stretch& stretch) {
+    forEachStretch(inPlace ? Many::kKeyChannels : loops_.channels, [&](const Stretch& stretch) {
       loadFactors(stretch, scale * loops_.factor);
       const Scores to{scratch_.scores, factors_, adds || stretch.first > 0};
-      for (unsigned block = 0; block < stretch.tokens; block += kBlockTokens) {
+      for (unsigned block = 0; block < stretch.tokens; block += Many::kKeyTokens) {
         if (inRegisters_) {
           for (int quad = 0; quad < quads_; ++quad) {
             loops_.score(stretch, block, queries + quad * quadFloats,
@@ -100,38 +93,46 @@ class Side {
           }
           continue;
         }
-        if (!inPlace) loops_.stageKeys(stretch, block, scratch_.staged, prefetcher);
-        P::scoreOperands(inPlace ? stretch.vectors + block : staged, stretch, block, queries, dim, quads_, to,
-                         prefetcher);
+        const unsigned tokens = lesser<unsigned>(Many::kKeyTokens, stretch.tokens - block);
+        const bool stages = !inPlace || !Many::reaches(stretch.vectors + block, tokens);
+        for (unsigned token = 0; stages && token < tokens; token += kBlockTokens) {
+          loops_.stageKeys(stretch, block + token, stagedKey(token), prefetcher);
+        }
+        Many::score(stages ? staged : stretch.vectors + block, stretch, block, queries, dim, quads_, to, prefetcher);
       }
     });
   }
 
   // out = out * decay + weights x these vectors, where the softmax has left the weights in place of the scores.
-  void weigh(const Floats* decay, float* out, Prefetcher& prefetcher) {
+  void weigh(const Floats* decay, float* out, int stride, Prefetcher& prefetcher) {
     const bool asTheyAre = foldedGroup_ == 0 && Math::kOperand == Element::kFloat32;
-    const Sums to{reinterpret_cast<const char*>(asTheyAre ? scratch_.scores : scratch_.weights),
-                  reinterpret_cast<const float*>(decay), out, padded(dim_), quads_};
+    const Sums to{reinterpret_cast<char*>(asTheyAre ? scratch_.scores : scratch_.weights),
+                  reinterpret_cast<const float*>(decay), out, stride, quads_};
     forEachStretch(loops_.channels, [&](const Stretch& stretch) {
       if (!asTheyAre) prepareWeights(stretch);
-      if (inRegisters_ || (loops_.isOperand && quads_ <= kMostQuadsInPlace))
-        return loops_.weigh(stretch, to, prefetcher);
+      if (weighsInPlace()) return loops_.weigh(stretch, to, prefetcher);
       for (Stretch part = stretch; part.first < stretch.end; part.first = part.end) {
         part.end = lesser(part.first + kChannelStep, stretch.end);
         loops_.stageValues(part, scratch_.staged, prefetcher);
-        P::weighStaged(scratch_.staged, part, to, prefetcher);
+        Many::weigh(scratch_.staged, part, to, prefetcher);
       }
     });
   }
 
   // Makes real values of what `weigh` has added up, but for the tensor's factor.
-  XQA_INLINE void restore(float* out) const {
+  XQA_INLINE void restore(float* out, int stride) const {
     for (int head = 0; loops_.restore != nullptr && head < task_.heads; ++head) {
-      loops_.restore(out + head * task_.paddedRows() * padded(dim_), task_.rows * padded(dim_));
+      for (int row = 0; row < task_.rows; ++row)
+        loops_.restore(out + (head * task_.paddedRows() + row) * stride, padded(dim_));
     }
   }
 
  private:
+  XQA_INLINE int work(bool inPlace) const {
+    return task_.tileTokens * ceilDiv(dim_, P::kVectorChannels) *
+           (Many::work(quads_) + (inPlace ? 0 : P::kStagingWork));
+  }
+
   XQA_INLINE void makeOperands(const float* query, char* operands) const {
     alignas(kCacheLine) float arranged[kMaxHeadDim];
     if (loops_.arrange != nullptr) loops_.arrange(query, padded(dim_), arranged);
@@ -142,6 +143,11 @@ class Side {
     }
   }
 
+  XQA_INLINE bool weighsInPlace() const {
+    return inRegisters_ || (loops_.isOperand && loops_.weigh != nullptr && quads_ <= kMostQuadsInPlace);
+  }
+
+  XQA_INLINE float* stagedKey(unsigned token) const { return scratch_.staged + token * (kMaxHeadDim / kPerWord); }
   XQA_INLINE int vectorBytes() const { return traits_.bytesFor(dim_); }
 
   // A stretch ends with each folded group. Channels past the last whole `step` are read from a zero-padded copy.
@@ -234,8 +240,7 @@ class Side {
           low *= Math::splatSpan(factors_ + token);
           high *= Math::splatSpan(factors_ + token + kSpan);
         }
-        if constexpr (P::kWeightSpan > kSpan) P::V::interleave(low, high);
-        Math::storeOperands(to + token * kQuad * P::kOperandBytes, low, high);
+        Many::packWeights(low, high, token, to);
       }
     }
   }

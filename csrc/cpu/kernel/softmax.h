@@ -1,8 +1,7 @@
 // From scores to weights: softcap, ALiBi, mask, and a softmax that is updated tile by tile.
 #pragma once
 
-#include "cpu/kernel/prefetch.h"
-#include "cpu/kernel/vector.h"
+#include "cpu/kernel/many_rows.h"
 
 namespace xqa::detail::cpu {
 
@@ -13,6 +12,7 @@ class Softmax {
   using Ints = typename Math::Ints;
   static constexpr int kLanes = V::kLanes, kSpan = V::kSpan;
   static constexpr int kWorkPerVector = 16;
+  static constexpr float kSlack = ManyRows<Math>::kSlack;
 
  public:
   XQA_INLINE Softmax(const Problem& problem, const Task& task, Scratch& scratch)
@@ -54,6 +54,7 @@ class Softmax {
         max = V::max(max, V::max(load<Floats>(scores + index), load<Floats>(scores + index + kLanes)));
       }
       max = V::spanMax(max);
+      if constexpr (kSlack > 0) max = max > max_[state] + kSlack ? max : max_[state];
 
       Floats sum{};
       for (int block = 0; block < count; block += kBlockTokens * kQuad) {

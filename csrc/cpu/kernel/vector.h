@@ -5,6 +5,8 @@
 //   splat(address)      the 32-bit word there, in every lane
 //   splatSpan(address)  the kLanes / kQuad words there, once for each row of a quad
 //   kMultipliesByLane   whether it has four lanes and multiplyAddLane(a, lane, b, sum), which takes one word of `a`
+//   kScalesByPowers     whether it has fractionOf(x), which is x - floor(x), and scaleByPower(x, exponent), which is
+//                       x * 2^floor(exponent), or zero where that might be subnormal
 // readers.h lists what more it may supply.
 //
 // A vector of queries or scores holds a quad of rows, each in a span of kLanes / kQuad neighbouring lanes.
@@ -36,6 +38,15 @@ struct Vector {
 
   static XQA_INLINE Floats all(float value) { return Isa::splat(&value); }
   static XQA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+  // For a vector with several uses, into each of which GCC would fold a load of its own.
+  static XQA_INLINE Floats loadOnce(const float* from) {
+    auto loaded = load<Floats>(from);
+#ifdef __AVX2__
+    asm("" : "+v"(loaded));
+#endif
+    return loaded;
+  }
 
   // Lane `t` of each span becomes the sum of that span in `sums[t]`.
   template <int kCount = kSpan>
@@ -81,8 +92,18 @@ struct Vector {
 
   // For x <= 0. Zero where the result would be subnormal, as for -inf.
   static XQA_INLINE Floats exp(Floats x) {
-    const Exponential e = split(x);
-    return x < all(-87.F) ? Floats{} : Isa::fma(e.power, e.excess, e.power);
+    if constexpr (Isa::kScalesByPowers) {
+      const Floats exponent = x * kLog2e, fraction = Isa::fractionOf(exponent);
+      // 2^f for 0 <= f < 1.
+      Floats power = all(1.8671301e-3F);
+      XQA_UNROLL for (const float factor : {9.0170303e-3F, 5.5799913e-2F, 2.4016445e-1F, 6.9315131e-1F, 1.F}) {
+        power = Isa::fma(power, fraction, all(factor));
+      }
+      return Isa::scaleByPower(power, exponent);
+    } else {
+      const Exponential e = split(x);
+      return x < all(-87.F) ? Floats{} : Isa::fma(e.power, e.excess, e.power);
+    }
   }
 
   // Through expm1, to keep its relative accuracy near zero under a large softcap.
@@ -96,13 +117,15 @@ struct Vector {
   }
 
  private:
+  static constexpr float kLog2e = 1.44269504F;
+
   // exp(x) = power * (1 + excess), where `power` is a power of two.
   struct Exponential {
     Floats power, excess;
   };
 
   static XQA_INLINE Exponential split(Floats x) {
-    const Floats log2e = all(1.44269504F), bias = all(kRoundingBias + 127);
+    const Floats log2e = all(kLog2e), bias = all(kRoundingBias + 127);
     const Floats exponent = Isa::fma(x, log2e, bias);
     const Floats fraction = Isa::fma(x, log2e, bias - exponent);
     // (2^f - 1) / f for |f| <= 1/2.
