@@ -12,6 +12,7 @@ from xqa import _C
 
 BANDWIDTH, SHUFFLED_BANDWIDTH, PEAK_RATE = "bandwidth", "shuffled_bandwidth", "peak_rate"
 BLOCK_BYTES = 32768  # 16 tokens of 8 heads x 128 in bf16
+MOST_COLD_BYTES = 512 << 20  # so that all contenders fit in memory; a larger cache is emptied by the others' turns
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ def cold_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return 4 * torch.cuda.get_device_properties(device).L2_cache_size
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return 4 * max([32 << 20, *(int(size.read_text().strip("K\n")) << 10 for size in sizes)])
+    largest = max([32 << 20, *(int(size.read_text().strip("K\n")) << 10 for size in sizes)])
+    return min(4 * largest, MOST_COLD_BYTES)
 
 
 def require_result(probe: Probe, expected: float) -> Probe:
