@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext
 
 assert_async = torch._assert_async
 has_amx = torch.cpu._is_amx_tile_supported
+has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
 has_storage = torch._C._has_storage
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl

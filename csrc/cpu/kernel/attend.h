@@ -8,6 +8,10 @@ namespace xqa::detail::cpu {
 
 template <typename Math>
 void attend(const Problem& problem, const Task& task, int begin, int end, Scratch& scratch, const Partial& partial) {
+  Tile tiles[2];
+  tiles[0].locateTokens(problem, task, begin, end);
+  fetchFirstTile(problem, task, tiles[0], scratch);
+
   const Cache& cache = problem.cache;
   const int stride = outStride(problem), headFloats = task.paddedRows() * stride;
   __builtin_memset(partial.out, 0, sizeof(float) * task.heads * headFloats);
@@ -21,8 +25,6 @@ void attend(const Problem& problem, const Task& task, int begin, int end, Scratc
   const int work =
       keys.scoringWork() + (scoresValues ? values.scoringWork() : 0) + softmax.work() + values.weighingWork();
   constexpr int kLanesForL1 = ManyRows<Math>::kServesAll ? 0 : Math::kLanes;  // a matrix unit needs all of that cache
-  Tile tiles[2];
-  tiles[0].locateTokens(problem, task, begin, end);
 
   for (int current = 0; tiles[current].count > 0; current ^= 1) {
     const Tile& tile = tiles[current];

@@ -68,4 +68,12 @@ Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& t
   return {list.chunks, list.count / Prefetcher::kStreams, work, intoL1};
 }
 
+void fetchFirstTile(const Problem& problem, const Task& task, const Tile& tile, Scratch& scratch) {
+  // A few tokens give one head too little arithmetic to cover the wait for the next.
+  const int heads = tile.count <= kBlockTokens ? task.heads : 1;
+  for (int head = 0; head < heads; head += task.headsPerFetch) {
+    prefetcherFor(problem, task, tile, head, 1, 0, scratch).advance(1);
+  }
+}
+
 }  // namespace xqa::detail::cpu

@@ -50,4 +50,7 @@ class Prefetcher {
 Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work, int lanes,
                          Scratch& scratch);
 
+// Starts on what no earlier arithmetic could fetch.
+void fetchFirstTile(const Problem& problem, const Task& task, const Tile& tile, Scratch& scratch);
+
 }  // namespace xqa::detail::cpu

@@ -45,11 +45,13 @@ struct Products {
 
   // As ProductsOf::score takes a head's queries.
   static XQA_INLINE void packQuery(const char* operands, int row, int dim, float* packed) {
-    const int spans = dim / kSpanChannels;
+    const Int64 spans = dim / kSpanChannels;
     packed += row / kQuad * spans * kLanes;
-    for (int span = 0; span < spans; ++span) {
-      const int at = (span ^ row % kQuad) * kQuad + span % kQuad;
-      __builtin_memcpy(packed + at * kSpan, operands + span * kSpanBytes, kSpanBytes);
+    for (Int64 first = 0; first < spans; first += kQuad, packed += kQuad * kLanes, operands += kQuad * kSpanBytes) {
+      XQA_UNROLL for (int span = 0; span < kQuad; ++span) {
+        __builtin_memcpy(packed + (span ^ row % kQuad) * kLanes + span * kSpan, operands + span * kSpanBytes,
+                         kSpanBytes);
+      }
     }
   }
 

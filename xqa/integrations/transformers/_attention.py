@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_torchdynamo_exporting
 
 import xqa
-from xqa._torch_private import has_amx
+from xqa._torch_private import has_amx, has_amx_for_fp16
 
 from . import _masks
 from ._batching import SCHEDULER_KEYWORDS, Packed
@@ -28,7 +28,8 @@ NAME = "xqa"
 _MAX_DRAFTS = 64  # with more queries a call is a prefill, which is bound by arithmetic and not by memory
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _IS_RECENT_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_FASTER_AT_PREFILL = (_DTYPES[:1] if has_amx() else _DTYPES) if _IS_RECENT_X86 else ()  # SDPA has AMX for 16 bits
+_SDPA_HAS_AMX = {torch.float16: has_amx_for_fp16(), torch.bfloat16: has_amx()}  # then it is at least level with xqa
+_FASTER_AT_PREFILL = tuple(dtype for dtype in _DTYPES if _IS_RECENT_X86 and not _SDPA_HAS_AMX.get(dtype))
 
 
 class SwitchedConfig:
