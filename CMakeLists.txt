@@ -70,6 +70,7 @@ if(XQA_PACKAGE_DIR)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${binding_sources})
   target_link_libraries(_C PRIVATE xqa)
+  target_compile_definitions(_C PRIVATE $<TARGET_PROPERTY:xqa_cpu,COMPILE_DEFINITIONS>)  # the probes follow its paths
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${XQA_PACKAGE_DIR}")
 endif()
 

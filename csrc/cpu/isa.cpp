@@ -19,14 +19,18 @@
 namespace xqa::detail::cpu {
 namespace {
 
-#ifdef XQA_X86_KERNELS
-// Linux lets a process use the tile registers only once it has asked for them.
-bool enableAmx() {
+#ifdef XQA_AMX_KERNELS
+bool hasAmx() {
   constexpr unsigned kTilesAndBFloat16 = 1U << 24 | 1U << 22;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kTilesAndBFloat16) == kTilesAndBFloat16 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & kTilesAndBFloat16) == kTilesAndBFloat16;
+}
+
+// Linux lets a process use the tile registers only once it has asked. From then on it refuses small signal stacks.
+bool mayUseAmx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted;
 }
 #endif
 
@@ -40,11 +44,14 @@ std::vector<Isa> detectIsas() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-  return {{"amx", bfloat16 && enableAmx(), &kAmxKernels, &kAvx512Kernels},
-          {"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
-          {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
-          {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
-          portable};
+  std::vector<Isa> isas{{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
+                        {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
+                        {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
+                        portable};
+#ifdef XQA_AMX_KERNELS
+  isas.insert(isas.begin(), {"amx", bfloat16 && hasAmx(), &kAmxKernels, &kAvx512Kernels, mayUseAmx});
+#endif
+  return isas;
 #elif defined(XQA_ARM_KERNELS)
   return {{"neon_bf16", (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, &kNeonBFloat16Kernels, &kNeonKernels},
           {"neon", true, &kNeonKernels, &kNeonKernels},
@@ -76,12 +83,12 @@ const Isa& chooseIsa() {
   const char* wanted = std::getenv("XQA_CPU_ISA");
   const bool any = wanted == nullptr || *wanted == '\0';
   for (const Isa& isa : isas) {
-    if (isa.supported && (any || std::strcmp(wanted, isa.name) == 0)) return isa;
+    if ((any || std::strcmp(wanted, isa.name) == 0) && isa.isUsable()) return isa;
   }
 
   std::string choices;
   for (const Isa& isa : isas) {
-    if (isa.supported) choices += std::string(choices.empty() ? "" : ", ") + isa.name;
+    if (isa.isUsable()) choices += std::string(choices.empty() ? "" : ", ") + isa.name;
   }
   throw ArgumentError(std::string("XQA_CPU_ISA is '") + (any ? "" : wanted) + "', but this CPU supports only " +
                       choices);

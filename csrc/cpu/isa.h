@@ -10,7 +10,9 @@ struct Isa {
   bool supported;
   const Kernels* bfloat16Kernels;
   const Kernels* otherKernels;
+  bool (*askPermission)() = nullptr;
 
+  bool isUsable() const { return supported && (askPermission == nullptr || askPermission()); }
   const Kernels& kernelsFor(const Problem& problem) const;
 };
 

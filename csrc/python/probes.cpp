@@ -10,10 +10,11 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-
-#include "cpu/kernel/matrix_unit.h"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#endif
+#ifdef XQA_AMX_KERNELS
+#include "cpu/kernel/matrix_unit.h"
 #endif
 
 namespace xqa::python {
@@ -127,7 +128,9 @@ struct Avx512BFloat16 : Avx512 {
     return countProducts<Floats, 16, multiplyAdd>(steps, kPairOfOnes);
   }
 };
+#endif
 
+#ifdef XQA_AMX_KERNELS
 double multiplyOnAmx(int steps) {
   using Unit = detail::cpu::MatrixUnit;
   constexpr int kWords = Unit::kLines * Unit::kLines;
@@ -156,7 +159,9 @@ Probes chooseProbes([[maybe_unused]] bool bfloat16) {
 #if defined(__x86_64__)
   const std::string_view isa = detail::cpu::chooseIsa().name;
   if (isa == "avx512_bf16" && bfloat16) return {Avx512BFloat16::read, Avx512BFloat16::multiply};
+#ifdef XQA_AMX_KERNELS
   if (isa == "amx" && bfloat16) return {Avx512::read, multiplyOnAmx};
+#endif
   if (isa == "amx" || isa.find("avx512") == 0) return {Avx512::read, Avx512::multiply};
   if (isa.find("avx2") == 0) return {Avx2::read, Avx2::multiply};
 #endif

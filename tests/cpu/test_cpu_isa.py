@@ -3,6 +3,8 @@
 import ctypes
 import math
 import mmap
+import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 
@@ -59,6 +61,19 @@ def test_the_best_supported_is_the_default(monkeypatch):
 
 def test_the_variable_chooses(isa):
     assert explained_kernel() == isa
+
+
+@pytest.mark.parametrize("isa", ["amx", "avx512_bf16"], indirect=True)
+def test_only_the_amx_path_asks_linux_for_its_registers(isa):
+    program = (
+        "import ctypes, torch, xqa\n"
+        "k = torch.ones(1, 3, 1, 8)\n"
+        "xqa.decode_attention(torch.ones(1, 1, 8), xqa.KVLinearBuffer(k, k, layout='NHD'), torch.tensor([3]))\n"
+        "permitted = ctypes.c_ulong()\n"
+        "ctypes.CDLL(None).syscall(158, 0x1022, ctypes.byref(permitted))\n"  # arch_prctl(ARCH_GET_XCOMP_PERM)
+        "print(permitted.value >> 18 & 1)"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", program])) == (isa == "amx")
 
 
 @pytest.mark.parametrize("name", ["AVX2", "sse9", *(isa for isa in NEEDS if isa not in SUPPORTED)])

@@ -1,6 +1,6 @@
 // AMX's eight registers, of up to 16 lines of 64 bytes.
 //
-// The compilers' own intrinsics would need GCC 11, and do not tell it which memory they read.
+// GCC's own intrinsics do not tell it which memory they read.
 #pragma once
 
 #include <cstdint>

@@ -95,10 +95,9 @@ struct Vector {
     if constexpr (Isa::kScalesByPowers) {
       const Floats exponent = x * kLog2e, fraction = Isa::fractionOf(exponent);
       // 2^f for 0 <= f < 1.
+      constexpr float kFactors[] = {9.0170303e-3F, 5.5799913e-2F, 2.4016445e-1F, 6.9315131e-1F, 1};
       Floats power = all(1.8671301e-3F);
-      XQA_UNROLL for (const float factor : {9.0170303e-3F, 5.5799913e-2F, 2.4016445e-1F, 6.9315131e-1F, 1.F}) {
-        power = Isa::fma(power, fraction, all(factor));
-      }
+      XQA_UNROLL for (const float factor : kFactors) power = Isa::fma(power, fraction, all(factor));
       return Isa::scaleByPower(power, exponent);
     } else {
       const Exponential e = split(x);
