@@ -38,9 +38,10 @@ void multiplyByChannels(const Scale& factor, int kvHead, int dim, float* channel
 
 }  // namespace
 
-Attention::Attention(const Problem& problem, const Kernels& kernels, int threads)
+Attention::Attention(const Problem& problem, const Isa& isa, int threads)
     : problem_(problem),
-      kernels_(kernels),
+      kernels_(isa.kernelsFor(problem)),
+      integerKeys_(isa.integerKeysFor(problem)),
       schedules_(makeSchedules(problem, threads)),
       threads_(threads),
       outStride_(outStride(problem)),
@@ -90,6 +91,7 @@ void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piec
     if (task.tokens.size() == 0) return clear(task, into);
     kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + partsEach), scratch, into);
   };
+  scratch.integerKeys = integerKeys_;
   listRows(schedule, task, scratch.rows);
   if (task.tokens.size() > 0) loadQueries(task, scratch);
 

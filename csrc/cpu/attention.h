@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "cpu/isa.h"
 #include "cpu/schedule.h"
 
 namespace xqa::detail::cpu {
@@ -12,7 +13,7 @@ namespace xqa::detail::cpu {
 class Attention {
  public:
   // Takes all the memory that `run` needs, and touches neither the cache nor the outputs.
-  Attention(const Problem& problem, const Kernels& kernels, int threads);
+  Attention(const Problem& problem, const Isa& isa, int threads);
 
   void run();
 
@@ -31,6 +32,7 @@ class Attention {
 
   const Problem& problem_;
   const Kernels& kernels_;
+  const IntegerKeys* const integerKeys_;
   const Schedules schedules_;
   const int threads_;
   const int outStride_;

@@ -22,7 +22,7 @@ class CpuImpl final : public DecoderXQAImpl {
   bool plan(Job& job) override {
     if (device_.kind != capabilities_.device) return job.refuse("the tensors are on a GPU");
     const cpu::Isa& isa = cpu::chooseIsa();
-    job.plan = &isa.kernelsFor(job.call.problem);
+    job.plan = &isa;
     if (job.isDryRun) job.verdict = {true, isa.name, ""};
     return true;
   }
@@ -31,13 +31,13 @@ class CpuImpl final : public DecoderXQAImpl {
 
   void runWithKVBlockArray(Job& job, Stream /*stream*/) override {
     const Problem& problem = job.call.problem;
-    const cpu::Kernels& kernels = *std::any_cast<const cpu::Kernels*>(job.plan);
+    const cpu::Isa& isa = *std::any_cast<const cpu::Isa*>(job.plan);
     checkIndices(problem);
     const int threads = cpu::threadCount(job.call.params.numThreads);
 
     std::optional<cpu::Attention> attention;  // made first, so that running out of memory leaves the cache as it was
-    if (problem.attends) attention.emplace(problem, kernels, threads);
-    if (problem.appends) cpu::append(problem, kernels, threads);
+    if (problem.attends) attention.emplace(problem, isa, threads);
+    if (problem.appends) cpu::append(problem, isa.kernelsFor(problem), threads);
     if (attention) attention->run();
   }
 

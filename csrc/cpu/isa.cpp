@@ -44,17 +44,19 @@ std::vector<Isa> detectIsas() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-  std::vector<Isa> isas{{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels},
-                        {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels},
+  const IntegerKeys* vnni = __builtin_cpu_supports("avx512vnni") ? &kVnniKeys : nullptr;
+  std::vector<Isa> isas{{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels, vnni},
+                        {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels, vnni},
                         {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
                         portable};
 #ifdef XQA_AMX_KERNELS
-  isas.insert(isas.begin(), {"amx", bfloat16 && hasAmx(), &kAmxKernels, &kAvx512Kernels, mayUseAmx});
+  isas.insert(isas.begin(), {"amx", bfloat16 && hasAmx(), &kAmxKernels, &kAvx512Kernels, vnni, mayUseAmx});
 #endif
   return isas;
 #elif defined(XQA_ARM_KERNELS)
-  return {{"neon_bf16", (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, &kNeonBFloat16Kernels, &kNeonKernels},
-          {"neon", true, &kNeonKernels, &kNeonKernels},
+  const IntegerKeys* dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? &kNeonDotKeys : nullptr;
+  return {{"neon_bf16", (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, &kNeonBFloat16Kernels, &kNeonKernels, dot},
+          {"neon", true, &kNeonKernels, &kNeonKernels, dot},
           portable};
 #else
   return {portable};
@@ -76,6 +78,14 @@ const Kernels& Isa::kernelsFor(const Problem& problem) const {
   const bool bfloat16 = problem.type == Element::kBFloat16 && fitsBFloat16(problem.cache.k, problem.dim, true) &&
                         fitsBFloat16(problem.cache.v, problem.valueDim, problem.qv.data != nullptr);
   return bfloat16 ? *bfloat16Kernels : *otherKernels;
+}
+
+// A 16-bit integer would lose more than a float16 query has.
+const IntegerKeys* Isa::integerKeysFor(const Problem& problem) const {
+  const CacheTensor& keys = problem.cache.k;
+  const bool fits = problem.type == Element::kBFloat16 && keys.type == Element::kInt8 && problem.qv.data == nullptr &&
+                    !keys.factor.hasChannels() && !scalesEachChannel(keys, problem.dim);
+  return fits ? integerKeys : nullptr;
 }
 
 const Isa& chooseIsa() {

@@ -67,12 +67,24 @@ struct Partial {
   float* out;
 };
 
+struct Stretch;
+struct Scores;
+class Prefetcher;
+
+// A product for INT8 keys that some processors add to their path. A quad of queries has as much room as in float32.
+struct IntegerKeys {
+  int channels, mostQuads;
+  void (*packQuery)(const float* query, int member, int dim, float* quad);
+  void (*score)(const Stretch&, unsigned block, const float* quad, const Scores&, Prefetcher&);
+};
+
 // One thread's memory. A call touches only what its shapes need.
 struct alignas(kCacheLine) Scratch {
   // The kernel's input. The queries are [heads, paddedRows, queryStride], with zeros past their dims, and include the
   // factors of a cache that has one for each channel.
   float queries[kRowFloats];
   Row rows[kMaxRowsPerHead];
+  const IntegerKeys* integerKeys;  // if the call may use them
 
   alignas(kCacheLine) float packedQueries[kRowFloats];
   float scores[kMaxRowsPerHead * kTileTokens];
@@ -96,5 +108,6 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels, kAmxKernels;
 extern const Kernels kNeonKernels, kNeonBFloat16Kernels;
+extern const IntegerKeys kVnniKeys, kNeonDotKeys;
 
 }  // namespace xqa::detail::cpu

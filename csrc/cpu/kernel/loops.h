@@ -10,7 +10,7 @@ namespace xqa::detail::cpu {
 // A reader's traits and loops, as run-time values. `Math` keeps each instruction set's copy apart.
 template <typename Math>
 struct Loops {
-  int channels, mostQuads;
+  int channels, vectorChannels, mostQuads;
   float factor;
   bool isOperand, forOneRow;
   Scaling scaling;
@@ -21,8 +21,18 @@ struct Loops {
   void (*stageValues)(const Stretch&, float* staged, Prefetcher&);
   void (*arrange)(const float*, int, float*);  // this and the next are null if they would do nothing
   void (*restore)(float*, int);
+  decltype(IntegerKeys::packQuery) packIntegers;  // null for any other keys
 
-  static Loops of(const CacheTensor& tensor, int dim, int rows) {
+  static Loops of(const CacheTensor& tensor, int dim, int rows, const IntegerKeys* integers) {
+    if (integers != nullptr && rows > 1 && rows <= integers->mostQuads * kQuad && !ManyRows<Math>::kServesAll) {
+      Loops loops{};
+      loops.channels = loops.vectorChannels = integers->channels;
+      loops.mostQuads = integers->mostQuads;
+      loops.factor = 1;
+      loops.score = integers->score;
+      loops.packIntegers = integers->packQuery;
+      return loops;
+    }
     const TokenScales& scales = tensor.tokenScales;
     return withFormat(tensor.type, [&](auto format) {
       constexpr Element kType = decltype(format)::kType;
@@ -50,6 +60,7 @@ struct Loops {
     if constexpr (!std::is_void_v<Reader>) {
       using P = ProductsOf<Math, kType, Reader>;
       loops.channels = P::kChannels;
+      loops.vectorChannels = P::kVectorChannels;
       constexpr int kMostQuads = ManyRows<Math>::kServesAll ? 0 : Reader::kMostQuads;
       loops.mostQuads = kMostQuads;
       loops.factor = Reader::kFactor;

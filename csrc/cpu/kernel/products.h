@@ -3,6 +3,8 @@
 // Scores and weights are [quad][kTileTokens / kSpan] vectors, each of a quad of rows by kSpan tokens.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernel/prefetch.h"
 #include "cpu/kernel/readers.h"
 
@@ -130,7 +132,7 @@ struct ProductsOf : Products<Math> {
 #pragma GCC unroll 1
     for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
       if (first % kQuad == 0) prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kQuad * kQuad);
-      Floats sums[kTokens][kRows] = {};
+      std::conditional_t<Reader::kIntegers, typename Math::Ints, Floats> sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;
       do {
         Floats keys[kTokens][kVectors];
@@ -146,7 +148,11 @@ struct ProductsOf : Products<Math> {
       } while (++number != stretch.end / kChannels);
       Floats spans[kTokens];
       XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
-        spans[token] = P::V::template gatherRows<kRows>(sums[token]);
+        if constexpr (Reader::kIntegers) {
+          spans[token] = Reader::gatherRows(sums[token], queries);
+        } else {
+          spans[token] = P::V::template gatherRows<kRows>(sums[token]);
+        }
       }
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
         P::put(to, first + token, P::V::transposeSums(spans + token));

@@ -36,6 +36,7 @@ struct Reader {
   static constexpr bool kIsOperand = false;  // it only loads
   static constexpr Scaling kScaling = Scaling::kNone;
   static constexpr bool kInOrder = true;
+  static constexpr bool kIntegers = false;  // see integer_keys.h
   // Which of a read's channels is at each place among its operands.
   static constexpr int channelAt(int place) { return place; }
   static XQA_INLINE const void* table(Element /*scaleType*/) { return nullptr; }

@@ -24,7 +24,7 @@ class Side {
       : tensor_(tensor),
         task_(task),
         scratch_(scratch),
-        loops_(Loops<Math>::of(tensor, dim, task.rows)),
+        loops_(Loops<Math>::of(tensor, dim, task.rows, side == 0 ? scratch.integerKeys : nullptr)),
         traits_(traitsOf(tensor.type)),
         dim_(dim),
         quads_(task.quads()),
@@ -48,9 +48,13 @@ class Side {
       for (int row = 0; row < rows; ++row) {
         const int first = head * task_.paddedRows();
         alignas(kCacheLine) char operands[kMaxHeadDim * P::kOperandBytes];
-        float* packed = queries_ + first * dim / kPerWord;
+        float* packed = queries_ + first * rowWords();
         const float* query = row < task_.rows ? scratch_.queries + (first + row) * stride + offset
                                               : reinterpret_cast<const float*>(Tile::zeros());
+        if (loops_.packIntegers != nullptr) {
+          loops_.packIntegers(query, row % kQuad, dim, packed + row / kQuad * kQuad * rowWords());
+          continue;
+        }
         makeOperands(query, loops_.forOneRow ? reinterpret_cast<char*>(packed) : operands);
         if (!inRegisters_) {
           Many::packQuery(operands, row, dim, quads_, packed);
@@ -76,7 +80,7 @@ class Side {
   // Sets the scores to scale x queries x these vectors, or adds that to them.
   void score(float scale, bool adds, Prefetcher& prefetcher) {
     if (!tensor_.factor.hasChannels()) scale *= tensor_.factor.of(task_.firstHead + head_);
-    const int dim = padded(dim_), quadFloats = kQuad * dim / kPerWord;
+    const int dim = padded(dim_), quadFloats = kQuad * rowWords();
     const float* queries = queries_ + head_ * quads_ * quadFloats;
     const bool inPlace = loops_.isOperand && !inRegisters_;
     const char* staged[Many::kKeyTokens];
@@ -129,7 +133,7 @@ class Side {
 
  private:
   XQA_INLINE int work(bool inPlace) const {
-    return task_.tileTokens * ceilDiv(dim_, P::kVectorChannels) *
+    return task_.tileTokens * ceilDiv(dim_, loops_.vectorChannels) *
            (Many::work(quads_) + (inPlace ? 0 : P::kStagingWork));
   }
 
@@ -148,6 +152,7 @@ class Side {
   }
 
   XQA_INLINE float* stagedKey(unsigned token) const { return scratch_.staged + token * (kMaxHeadDim / kPerWord); }
+  XQA_INLINE int rowWords() const { return padded(dim_) / (loops_.packIntegers != nullptr ? 1 : kPerWord); }
   XQA_INLINE int vectorBytes() const { return traits_.bytesFor(dim_); }
 
   // A stretch ends with each folded group. Channels past the last whole `step` are read from a zero-padded copy.

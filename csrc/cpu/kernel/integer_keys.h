@@ -1,0 +1,68 @@
+// Scores INT8 keys without making floats of them, against queries that are scaled to 16-bit integers row by row.
+//
+// A `Dot` is an `Isa` with:
+//   readKeys(from)                2 * kLanes channels, as a vector of operands
+//   orderQuery(values, operands)  as many of a query's, from int16
+//   dot(sum, query, keys)         adds to each word of `sum` the products of that word's operands
+//   toFloats(sum)                 the real value of each word
+#pragma once
+
+#include "cpu/kernel/products.h"
+
+namespace xqa::detail::cpu {
+
+template <typename Dot>
+class IntegerProduct {
+  using Floats = typename Dot::Floats;
+  using Ints = typename Dot::Ints;
+  static constexpr int kLanes = Dot::kLanes, kChannels = 2 * kLanes;
+
+  struct Math : Dot {
+    static constexpr Element kOperand = Element::kFloat16;  // for its size alone
+    static XQA_INLINE Ints multiplyAdd(Floats query, Floats keys, Ints sum) {
+      return Dot::dot(sum, bitCast<Ints>(query), bitCast<Ints>(keys));
+    }
+  };
+
+  struct Keys : Reader {
+    static constexpr int kVectors = 1;
+    static constexpr bool kIntegers = true;
+    static XQA_INLINE void read(const Cursor& at, Floats* operands) {
+      operands[0] = bitCast<Floats>(Dot::readKeys(at.data));
+    }
+    static XQA_INLINE Floats gatherRows(const Ints* sums, const float* queries) {
+      Floats reals[kQuad];
+      XQA_UNROLL for (int row = 0; row < kQuad; ++row) reals[row] = Dot::toFloats(sums[row]);
+      return Vector<Dot>::template gatherRows<kQuad>(reals) * load<Floats>(queries - kLanes);
+    }
+  };
+
+ public:
+  static constexpr IntegerKeys upTo(int quads) { return {kChannels, quads, packQuery, score}; }
+
+ private:
+  // A quad is a vector of its rows' scales, and then their operands.
+  static void packQuery(const float* query, int member, int dim, float* quad) {
+    constexpr float kLargest = 127 * 256;   // so that both bytes can be signed
+    constexpr int kLeastBits = 0x0b000000;  // 2^-105, by which kLargest can still be divided
+    int bits = kLeastBits;                  // as integers, NaN is the largest magnitude
+    for (int channel = 0; channel < dim; ++channel) bits = greater(bits, load<int>(query + channel) & 0x7fffffff);
+    const auto largest = bitCast<float>(bits);
+    for (int lane = 0; lane < kLanes / kQuad; ++lane) quad[member * kLanes / kQuad + lane] = largest / kLargest;
+
+    int16_t values[kMaxHeadDim], operands[kMaxHeadDim];
+    const float factor = kLargest / largest;
+    for (int channel = 0; channel < dim; ++channel) {
+      values[channel] = static_cast<int16_t>(bitCast<int>(query[channel] * factor + kRoundingBias));
+    }
+    for (int channel = 0; channel < dim; channel += kChannels) Dot::orderQuery(values + channel, operands + channel);
+    Products<Math>::packQuery(reinterpret_cast<const char*>(operands), member, dim, quad + kLanes);
+  }
+
+  static void score(const Stretch& stretch, unsigned block, const float* quad, const Scores& to,
+                    Prefetcher& prefetcher) {
+    ProductsOf<Math, Element::kInt8, Keys>::template score<kQuad>(stretch, block, quad + kLanes, to, prefetcher);
+  }
+};
+
+}  // namespace xqa::detail::cpu
