@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <type_traits>
 
 #include "kernels/params.h"
@@ -185,6 +184,9 @@ std::string KernelSpec::source() const {
          ") void " + name() + "(const __grid_constant__ " + entry.params + " params) { runKernel(params); }\n";
 }
 
-bool KernelSpec::operator<(const KernelSpec& other) const { return std::memcmp(this, &other, sizeof(KernelSpec)) < 0; }
+bool KernelSpec::operator<(const KernelSpec& other) const {
+  using Bytes = std::array<char, sizeof(KernelSpec)>;
+  return bitCast<Bytes>(*this) < bitCast<Bytes>(other);
+}
 
 }  // namespace xqa::detail

@@ -41,8 +41,8 @@ class ManyRows<AmxMath> {
     if (tokens % kLines != 0) return false;
     for (; tokens > 0; tokens -= kLines, keys += kLines) {
       const Int64 stride = keys[1] - keys[0];
-      const Addresses uneven = (load<Addresses>(keys + 1) - load<Addresses>(keys) - stride) |
-                               (load<Addresses>(keys + 8) - load<Addresses>(keys + 7) - stride);
+      const auto eight = [=](int first) { return load<Addresses>(static_cast<const void*>(keys + first)); };
+      const Addresses uneven = (eight(1) - eight(0) - stride) | (eight(8) - eight(7) - stride);
       if (_mm512_test_epi64_mask(bitCast<__m512i>(uneven), bitCast<__m512i>(uneven)) != 0) return false;
     }
     return true;
