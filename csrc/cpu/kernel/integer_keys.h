@@ -38,7 +38,7 @@ class IntegerProduct {
   };
 
  public:
-  static constexpr IntegerKeys upTo(int quads) { return {kChannels, quads, packQuery, score}; }
+  static constexpr IntegerKeys upTo(int quads) noexcept { return {kChannels, quads, packQuery, score}; }
 
  private:
   // A quad is a vector of its rows' scales, and then their operands.
