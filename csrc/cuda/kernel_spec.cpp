@@ -38,6 +38,13 @@ void requireHopperCanServe(const KernelSpec& spec) {
   }
 }
 
+// The widest vectors leave a small shared memory no room for the exchange of 64 rows.
+int rowsThatFit(AttentionShape shape, const Defaults& defaults) {
+  while (shape.rows > 8 && Geometry{shape, KernelKind::kAmpere, 1, 2}.sharedBytes() > defaults.blockBytes)
+    shape.rows /= 2;
+  return shape.rows;
+}
+
 int defaultTeams(Geometry geometry, const Defaults& defaults) {
   if (geometry.usesWgmma() || (geometry.isSliced() && geometry.isHopper())) return 1;
   // Small tiles mean more arithmetic per byte, and the Hopper type has no second block to share it with. On the Ampere
@@ -109,6 +116,7 @@ KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int ar
   if (spec.isHopper()) requireHopperCanServe(spec);
 
   const Defaults defaults = defaultsFor(kind, arch);
+  if (!spec.isHopper()) spec.shape.rows = rowsThatFit(spec.shape, defaults);
   spec.teams = tuning.tileTokens > 0 ? tunedTeams(spec, tuning.tileTokens) : defaultTeams(spec, defaults);
   spec.stages = tuning.stages > 0 ? tuning.stages : defaultStages(spec, defaults);
   // More than eight warps on an SM would each get fewer registers than the widest rows need.

@@ -240,3 +240,17 @@ def run_the_manual():
 def test_the_manuals_example_fills_the_cache(cache):
     run_isolated(run_the_manual)  # it configures logging
     assert len(list(cache.iterdir())) == 3
+
+
+@pytest.mark.parametrize("features", [(), "token_indices", "qv", "latent", ("qv", "token_indices", "channel_scales")])
+@pytest.mark.parametrize("cache_dtype", [None, "fp8", "nvfp4"])
+def test_every_shape_within_the_limits_has_a_kernel_on_every_architecture(cache_dtype, features):
+    if cache_dtype is None and "channel_scales" in features:
+        features = features[:2]
+    for dim, value_dim in [(64, 512), (256, 256), (320, 256), (448, 448), (512, 512), (576, 64), (576, 512)]:
+        if features == "latent" and value_dim > dim:
+            continue
+        shape = {"heads": 64, "kv_heads": 1, "head_dim": dim, "value_dim": value_dim, "features": features}
+        for arch in ("sm_80", "sm_89", "sm_90", "sm_120"):
+            kernels = xqa.warmup(**shape, arch=arch, dtype="bf16", cache_dtype=cache_dtype, dry_run=True)
+            assert any("_rows" in name for name in kernels)

@@ -17,6 +17,9 @@ CASES = {
     "a split between the sink tokens and the window": {"seq_lens": (2000,), "window": 300, "sink_tokens": 500},
     "blocks that cut across tiles": {"seq_lens": (900, 41), "block_size": 24},
     "a cyclic buffer that wraps inside a split": {"seq_lens": (1700,), "cache": "cyclic", "window": 900},
+    "more rows of the widest separate values than a small shared memory holds": {
+        **{**LATENT, "values_in_keys": False, "heads": 64, "seq_lens": (90, 300), "q_lens": (1, 2)}
+    },
     "fixed cuts": {"seq_lens": (1100, 20, 1600), "q_lens": (1, 3, 3), "batch_invariant": True},
     "more tiles than one look at the table finds": {
         **{"seq_lens": (2300,), "q_lens": 9, "heads": 1, "kv_heads": 1, "batch_invariant": True}
