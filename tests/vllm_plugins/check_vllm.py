@@ -98,7 +98,8 @@ def deepseek(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stock_deepseek(engine, deepseek):
-    return engine(STOCK, **deepseek, speculative_config=None)
+    # With AMX vLLM would prefer a backend that cannot do fp32.
+    return engine(STOCK, **deepseek, speculative_config=None, attention_backend="CPU_MLA")
 
 
 def assert_every_kind_of_step_ran(ours):
