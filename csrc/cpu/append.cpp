@@ -51,7 +51,7 @@ void storeVector(const Problem& problem, const Kernels& kernels, const CacheTens
     for (int channel = 0; channel < vector.dim; ++channel) channels[channel] /= factor;
   }
   if (tensor.tokenScales.group != 0) chooseScales(tensor, vector, channels);
-  kernels.writeRow(channels, vector.dim, tensor.type, to, stride);
+  kernels.writeRow(channels, 1, vector.dim, tensor.type, to, stride);
 }
 
 void appendHeads(const Problem& problem, const Kernels& kernels, int firstHead, int endHead) {

@@ -215,12 +215,12 @@ void Attention::writeRow(const Row& row, int kvHead, const Partial& total, int i
   float* channels = total.out + index * outStride_;
   if (total.sum[index] == 0) {
     std::fill_n(channels, dim, 0.F);
+    factor = 1;
   } else {
     factor /= sum;
-    for (int channel = 0; channel < dim; ++channel) channels[channel] *= factor;
     multiplyByChannels(valueFactor, kvHead, dim, channels);
   }
-  kernels_.writeRow(channels, dim, problem_.outType, problem_.out.address(row.request.index, token, head),
+  kernels_.writeRow(channels, factor, dim, problem_.outType, problem_.out.address(row.request.index, token, head),
                     problem_.out.channelStride);
   if (problem_.lse.data != nullptr) store(problem_.lse.address(row.request.index, token, head), max + std::log(sum));
 }
@@ -229,7 +229,7 @@ void Attention::writePaddingTokens() const {
   static constexpr float kZeros[kMaxValueDim] = {};
   for (int token = firstPaddingToken(problem_); token < problem_.tokens; ++token) {
     for (int head = 0; head < problem_.heads; ++head) {
-      kernels_.writeRow(kZeros, problem_.valueDim, problem_.outType, problem_.out.address(0, token, head),
+      kernels_.writeRow(kZeros, 1, problem_.valueDim, problem_.outType, problem_.out.address(0, token, head),
                         problem_.out.channelStride);
       if (problem_.lse.data != nullptr) store(problem_.lse.address(0, token, head), kMinusInfinity);
     }

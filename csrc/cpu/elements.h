@@ -35,11 +35,11 @@ struct Units {
     }
   }
 
-  static XQA_INLINE void narrow(const float* __restrict from, int channels, char* __restrict to) {
+  static XQA_INLINE void narrow(const float* __restrict from, float factor, int channels, char* __restrict to) {
     for (int index = 0; index < channels / kChannels; ++index) {
       unsigned unit = 0;
       for (int part = 0; part < kChannels; ++part) {
-        unit |= Format<kType>::narrow(from[index * kChannels + part]) << part * kBits;
+        unit |= Format<kType>::narrow(from[index * kChannels + part] * factor) << part * kBits;
       }
       store(to + index * kBytes, static_cast<Unit>(unit));
     }

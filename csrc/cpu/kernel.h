@@ -103,7 +103,7 @@ struct Kernels {
   AttendFunction attend;
   // Between float32 and a row of any format, whose units lie `stride` bytes apart.
   void (*readRow)(const char* from, Int64 stride, Element type, int count, float* to);
-  void (*writeRow)(const float* from, int count, Element type, char* to, Int64 stride);
+  void (*writeRow)(const float* from, float factor, int count, Element type, char* to, Int64 stride);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels, kAmxKernels;

@@ -27,8 +27,10 @@ class ManyRows {
   static XQA_INLINE void packQuery(const char* operands, int row, int dim, int quads, float* packed) {
     const int spans = dim / kSpanChannels, quad = row / kQuad, together = quad == (quads & ~1) ? 1 : 2;
     packed += (quad & ~1) * spans * kLanes + quad % 2 * kLanes + row % kQuad * kSpan;
-    for (int span = 0; span < spans; ++span) {
-      __builtin_memcpy(packed + span * together * kLanes, operands + span * kSpanBytes, kSpanBytes);
+    for (int first = 0; first < spans; first += kQuad, operands += kQuad * kSpanBytes) {
+      XQA_UNROLL for (int span = 0; span < kQuad; ++span, packed += together * kLanes) {
+        __builtin_memcpy(packed, operands + span * kSpanBytes, kSpanBytes);
+      }
     }
   }
 

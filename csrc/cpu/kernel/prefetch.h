@@ -15,15 +15,16 @@ constexpr int kIntoL1 = 3, kIntoL2 = 2;
 class Prefetcher {
  public:
   static constexpr int kChunkBytes = 4 * kCacheLine, kStreams = 8;
+  static constexpr int kAtOnce = 2, kTurns = kStreams / kAtOnce;  // streams that share the work of finding their place
 
   // Each stream has `length` chunks. A unit of work is one vector multiplication.
   XQA_INLINE Prefetcher(const uintptr_t* chunks, int length, Int64 work, bool intoL1)
-      : chunks_(chunks), length_(length), rate_((Int64{length} * kStreams << kShift) / work + 1), intoL1_(intoL1) {}
+      : chunks_(chunks), length_(length), rate_((Int64{length} * kTurns << kShift) / work + 1), intoL1_(intoL1) {}
 
   XQA_INLINE void advance(Int64 work) {
     const size_t first = progress_ >> kShift;
     progress_ += rate_ * work;
-    const size_t end = lesser(progress_ >> kShift, length_ * kStreams);
+    const size_t end = lesser(progress_ >> kShift, length_ * kTurns);
     intoL1_ ? fetch<kIntoL1>(first, end) : fetch<kIntoL2>(first, end);
   }
 
@@ -33,9 +34,11 @@ class Prefetcher {
   template <int kLocality>
   XQA_INLINE void fetch(size_t next, size_t end) const {
     for (; next < end; ++next) {
-      const uintptr_t chunk = chunks_[next % kStreams * length_ + next / kStreams];
-      for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(chunk + offset), 0, kLocality);
+      const uintptr_t* chunk = chunks_ + next % kTurns * kAtOnce * length_ + next / kTurns;
+      for (int stream = 0; stream < kAtOnce; ++stream, chunk += length_) {
+        for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
+          __builtin_prefetch(reinterpret_cast<const void*>(*chunk + offset), 0, kLocality);
+        }
       }
     }
   }

@@ -151,11 +151,12 @@ struct ProductsOf : Products<Math> {
         if constexpr (Reader::kIntegers) {
           spans[token] = Reader::gatherRows(sums[token], queries);
         } else {
-          spans[token] = P::V::template gatherRows<kRows>(sums[token]);
+          spans[token] = kRows == 1 ? sums[token][0] : P::V::template gatherRows<kRows>(sums[token]);
         }
       }
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
-        P::put(to, first + token, P::V::transposeSums(spans + token));
+        const Floats products = P::V::transposeSums(spans + token);
+        P::put(to, first + token, kRows == 1 ? P::V::template gatherRows<1>(&products) : products);
       }
     }
   }

@@ -17,12 +17,12 @@ void readRow(const char* from, Int64 stride, Element type, int count, float* to)
 }
 
 template <typename Isa>
-void writeRow(const float* from, int count, Element type, char* to, Int64 stride) {
+void writeRow(const float* from, float factor, int count, Element type, char* to, Int64 stride) {
   withFormat(type, [=](auto format) {
     using Row = Units<decltype(format)::kType>;
-    if (stride == Row::kBytes) return Row::narrow(from, count, to);
+    if (stride == Row::kBytes) return Row::narrow(from, factor, count, to);
     for (int unit = 0; unit < count / Row::kChannels; ++unit) {
-      Row::narrow(from + unit * Row::kChannels, Row::kChannels, to + unit * stride);
+      Row::narrow(from + unit * Row::kChannels, factor, Row::kChannels, to + unit * stride);
     }
   });
 }

@@ -38,7 +38,8 @@ class Softmax {
     for (int index = 0; index < count; ++index) {
       tokenPositions_[index] = positionOf(problem_, task_.request, tokens[index]);
     }
-    if (!tile.allSeen) buildMask(tokens, count);
+    if (tile.allSeen) return;
+    problem_.draftMask.data == nullptr ? maskByRanges(count) : maskByTree(tokens, count);
   }
 
   // Turns the scores into weights. `decay` gets the factor by which each quad's earlier weights have shrunk.
@@ -82,30 +83,70 @@ class Softmax {
   }
 
  private:
+  struct Ranges {
+    Ints sinkBegin, sinkEnd, begin, end;
+  };
+
   XQA_INLINE bool hasAlibi() const { return problem_.alibiSlopes.data != nullptr; }
 
   // Padding rows repeat the last real one.
   XQA_INLINE const Row& rowAt(int index) const { return scratch_.rows[lesser(index, task_.rows - 1)]; }
 
+  XQA_INLINE bool startsQuery(int index) const {
+    return index == 0 || (index < task_.rows && rowAt(index).member == 0);
+  }
+
+  template <typename Lanes, typename Value>
+  static XQA_INLINE void setSpan(Lanes& quad, int row, Value value) {
+    Value* span = reinterpret_cast<Value*>(&quad) + row % kQuad * kSpan;
+    for (int lane = 0; lane < kSpan; ++lane) span[lane] = value;
+  }
+
   void loadSlopes() {
     for (int index = 0; index < quads_ * kQuad; ++index) {
       const Row& row = rowAt(index);
-      const int quad = index / kQuad, firstLane = index % kQuad * kSpan;
-      const int position = Sight::of(problem_, row.request, row.query).position;
-      for (int lane = firstLane; lane < firstLane + kSpan; ++lane) queryPositions_[quad][lane] = position;
+      const int quad = index / kQuad;
+      setSpan(queryPositions_[quad], index, Sight::of(problem_, row.request, row.query).position);
       for (int head = 0; head < task_.heads; ++head) {
         const int queryHead = (task_.firstHead + head) * problem_.group + row.member;
-        const float slope = loadFloat(problem_.alibiSlopes, row.request.index, queryHead);
-        for (int lane = firstLane; lane < firstLane + kSpan; ++lane) slopes_[head * quads_ + quad][lane] = slope;
+        setSpan(slopes_[head * quads_ + quad], index, loadFloat(problem_.alibiSlopes, row.request.index, queryHead));
       }
     }
   }
 
-  void buildMask(const int* tokens, int count) {
+  // Without a tree a token's position is its index, and a row sees two ranges of them. Lists hold only what is seen.
+  void maskByRanges(int count) {
+    if (!hasRanges_) loadRanges();
+    for (int quad = 0; quad < quads_; ++quad) {
+      const Ranges seen = ranges_[quad];
+      for (int token = 0; token < count; token += kSpan) {
+        const auto at = bitCast<Ints>(Math::splatSpan(tokenPositions_ + token));
+        const Ints visible = ((at >= seen.begin) & (at < seen.end)) | ((at >= seen.sinkBegin) & (at < seen.sinkEnd));
+        store(scratch_.visible + quad * kQuadScores + token * kQuad, visible);
+      }
+    }
+  }
+
+  void loadRanges() {
+    TokenSet seen{0, 0, 0, kMaxTokens, 0, 0, 0};
+    for (int index = 0; index < quads_ * kQuad; ++index) {
+      const Row& row = rowAt(index);
+      if (startsQuery(index) && !listsTokens(problem_))
+        seen = TokenSet::of(problem_, row.request, row.query, row.query);
+      Ranges& ranges = ranges_[index / kQuad];
+      setSpan(ranges.sinkBegin, index, seen.sinkBegin);
+      setSpan(ranges.sinkEnd, index, seen.sinkEnd);
+      setSpan(ranges.begin, index, seen.begin);
+      setSpan(ranges.end, index, seen.end);
+    }
+    hasRanges_ = true;
+  }
+
+  void maskByTree(const int* tokens, int count) {
     int visible[kTileTokens];
     for (int index = 0; index < quads_ * kQuad; ++index) {
       const Row& row = rowAt(index);
-      if (index == 0 || (index < task_.rows && row.member == 0)) {
+      if (startsQuery(index)) {
         const Sight sight = Sight::of(problem_, row.request, row.query);
         for (int token = 0; token < count; ++token) {
           visible[token] = sight.sees(problem_, row.request, tokens[token], tokenPositions_[token]);
@@ -135,7 +176,9 @@ class Softmax {
 
   Floats max_[kMaxRows / kQuad], sum_[kMaxRows / kQuad], slopes_[kMaxRows / kQuad];
   Ints queryPositions_[kMaxRowsPerHead / kQuad];
+  Ranges ranges_[kMaxRowsPerHead / kQuad];
   int tokenPositions_[kTileTokens];
+  bool hasRanges_ = false;
   const Problem& problem_;
   const Task& task_;
   Scratch& scratch_;
