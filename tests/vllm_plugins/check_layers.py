@@ -109,14 +109,16 @@ def assert_stored(name, stored, given):
 
 
 def run_layer(config, batch, pool, name="auto", dim=DIM, **options):
-    """Writes every token, and attends. Like vLLM's under a graph, the tensors have spare rows."""
+    """Writes the earlier tokens, and runs a step with the others. As under a graph, tensors have spare rows."""
     layer = XQAImpl(HEADS, dim, SCALE, KV_HEADS, kv_cache_dtype=name, **options)
     k, v = torch.randn(2, len(batch.slots) + 3, KV_HEADS, dim)
     q, out = torch.randn(2, sum(batch.q_lens) + 3, HEADS, dim)
     layer.do_kv_cache_update(LAYER, k, v, torch.zeros_like(pool), batch.slots)  # as in profiling
-    layer.do_kv_cache_update(LAYER, k, v, pool, batch.slots)
+    is_new = torch.isin(batch.slots, batch.common.slot_mapping)
+    layer.do_kv_cache_update(LAYER, k, v, pool, batch.slots.masked_fill(is_new, -1))
+    rows = torch.cat([is_new, torch.ones(3, dtype=torch.bool)])
     metadata = XQAMetadataBuilder(spec_of(name), [], config, pool.device).build(0, batch.common)
-    layer.forward(LAYER, q, k, v, pool, metadata, out)
+    layer.forward(LAYER, q, k[rows], v[rows], pool, metadata, out)
     return out[:-3], q[:-3], k[:-3], v[:-3]
 
 
@@ -130,6 +132,15 @@ def test_a_cache_type_is_written_and_read_where_vllm_keeps_it(config, name, orde
     assert_stored(name, stored_k, k)
     assert_stored(name, stored_v, v)
     batch.assert_attended(out, q, stored_k, stored_v)
+
+
+def test_a_layer_that_shares_a_cache_does_not_write_to_it(config):
+    batch, pool = Batch([1, 20, 4], [70, 45, 4]), pool_of(spec_of("auto"))
+    _, q, k, v = run_layer(config, batch, pool)
+    sharer, out = XQAImpl(HEADS, DIM, SCALE, KV_HEADS, kv_sharing_target_layer_name="earlier"), torch.empty_like(q)
+    metadata = XQAMetadataBuilder(spec_of("auto"), [], config, pool.device).build(0, batch.common)
+    sharer.forward(LAYER, q, k[: len(q)], v[: len(q)], pool, metadata, out)
+    batch.assert_attended(out, q, k, v)
 
 
 @pytest.mark.parametrize("name", ["auto", "fp8", "int8_per_token_head", "fp8_per_token_head"])

@@ -52,8 +52,8 @@ class BackendBase(AttentionBackend):
 
 
 class XQABackend(BackendBase):
-    # One request may read a block that another writes in the same step, so writing is a call of its own.
-    forward_includes_kv_cache_update = False
+    # On a CPU the weights leave every cache cold, and a second op in each layer costs more than a short request.
+    forward_includes_kv_cache_update = current_platform.is_cpu()
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_TYPES)
 
     @staticmethod
@@ -130,6 +130,7 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.sinks = sinks
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self._writes_in_forward = XQABackend.forward_includes_kv_cache_update and kv_sharing_target_layer_name is None
         self._cache = LayerCache(CACHE_TYPES[kv_cache_dtype])
         self._flash = _prefill.FlashPrefill(self) if _prefill.hands_over() else None
         log.info_once("Using xqa for attention.")
@@ -144,16 +145,18 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
     ) -> None:
         if kv_cache.numel() == 0:  # memory profiling runs before the cache exists
             return
-        tokens = min(len(slot_mapping), len(key))  # either may be padded for a graph
+        if key.shape[0] != slot_mapping.shape[0]:  # either may be padded for a graph
+            tokens = min(key.shape[0], slot_mapping.shape[0])
+            key, value, slot_mapping = key[:tokens], value[:tokens], slot_mapping[:tokens]
         kv = self._cache.view(kv_cache, (key.shape[-1], value.shape[-1]), (layer._k_scale, layer._v_scale))
-        xqa.append_kv(kv, key[:tokens], value[:tokens], None, slots=slot_mapping[:tokens])
+        xqa.append_kv(kv, key, value, None, slots=slot_mapping)
 
     def forward(
         self,
         layer: AttentionLayer,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
         kv_cache: torch.Tensor,
         attn_metadata: XQAMetadata | None,
         output: torch.Tensor,
@@ -164,6 +167,9 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
             raise NotImplementedError("xqa cannot quantise its output")
         if attn_metadata is None:  # warm-up
             return output.zero_()
+        # One request may read a block that another writes in the same step, so writing is a call of its own.
+        if self._writes_in_forward and key is not None and value is not None:
+            self.do_kv_cache_update(layer, key, value, kv_cache, attn_metadata.slot_mapping)
         if self.alibi_slopes is not None:
             self.alibi_slopes = self.alibi_slopes.to(query.device)
         batch, dims, scales = attn_metadata, (query.shape[-1], output.shape[-1]), (layer._k_scale, layer._v_scale)
@@ -175,7 +181,7 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
                     return output
                 batch = batch.decodes
         xqa.decode_attention(
-            query[batch.tokens],
+            batch.rows_of(query),
             self._cache.view(kv_cache, dims, scales, batch.block_table),
             batch.seq_lens,
             cu_seqlens_q=batch.query_start_loc,
@@ -186,6 +192,6 @@ class XQAImpl(AttentionImpl[XQAMetadata]):
             sinks=self.sinks,
             alibi_slopes=self.alibi_slopes,
             batch_invariant=self.batch_invariant,
-            out=output[batch.tokens],
+            out=batch.rows_of(output),
         )
         return output

@@ -44,6 +44,10 @@ class XQAMetadata:
             prefills=whole._part(starts, decodes, decodes + prefills) if prefills else None,
         )
 
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        """Most steps have them all, and are spared making a view."""
+        return tensor if not self.tokens.start and self.tokens.stop == tensor.shape[0] else tensor[self.tokens]
+
     def _part(self, starts_on_cpu: Tensor, first: int, end: int) -> "XQAMetadata":
         starts = starts_on_cpu[first : end + 1]
         tokens = slice(int(starts[0]), int(starts[-1]))
