@@ -75,7 +75,7 @@ class Prefetcher;
 struct IntegerKeys {
   int channels, mostQuads;
   void (*packQuery)(const float* query, int member, int dim, float* quad);
-  void (*score)(const Stretch&, unsigned block, const float* quad, const Scores&, Prefetcher&);
+  void (*score)(const Stretch&, const float* quad, const Scores&, Prefetcher&);
 };
 
 // One thread's memory. A call touches only what its shapes need.

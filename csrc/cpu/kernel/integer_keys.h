@@ -59,9 +59,8 @@ class IntegerProduct {
     Products<Math>::packQuery(reinterpret_cast<const char*>(operands), member, dim, quad + kLanes);
   }
 
-  static void score(const Stretch& stretch, unsigned block, const float* quad, const Scores& to,
-                    Prefetcher& prefetcher) {
-    ProductsOf<Math, Element::kInt8, Keys>::template score<kQuad>(stretch, block, quad + kLanes, to, prefetcher);
+  static void score(const Stretch& stretch, const float* quad, const Scores& to, Prefetcher& prefetcher) {
+    ProductsOf<Math, Element::kInt8, Keys>::template score<kQuad>(stretch, quad + kLanes, to, prefetcher);
   }
 };
 

@@ -15,7 +15,7 @@ struct Loops {
   bool isOperand, forOneRow;
   Scaling scaling;
   const void* table;
-  void (*score)(const Stretch&, unsigned block, const float* queries, const Scores&, Prefetcher&);
+  void (*score)(const Stretch&, const float* queries, const Scores&, Prefetcher&);
   void (*weigh)(const Stretch&, const Sums&, Prefetcher&);
   void (*stageKeys)(const Stretch&, unsigned block, float* staged, Prefetcher&);
   void (*stageValues)(const Stretch&, float* staged, Prefetcher&);

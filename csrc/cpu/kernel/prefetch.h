@@ -19,32 +19,38 @@ class Prefetcher {
 
   // Each stream has `length` chunks. A unit of work is one vector multiplication.
   XQA_INLINE Prefetcher(const uintptr_t* chunks, int length, Int64 work, bool intoL1)
-      : chunks_(chunks), length_(length), rate_((Int64{length} * kTurns << kShift) / work + 1), intoL1_(intoL1) {}
+      : chunks_(chunks),
+        length_(length),
+        price_((work << kShift) / greater(length * kTurns, 1)),
+        credit_(length == 0 ? kNever : -price_),
+        intoL1_(intoL1) {}
 
   XQA_INLINE void advance(Int64 work) {
-    const size_t first = progress_ >> kShift;
-    progress_ += rate_ * work;
-    const size_t end = lesser(progress_ >> kShift, length_ * kTurns);
-    intoL1_ ? fetch<kIntoL1>(first, end) : fetch<kIntoL2>(first, end);
+    credit_ += work << kShift;
+    if (credit_ >= 0) intoL1_ ? fetch<kIntoL1>() : fetch<kIntoL2>();
   }
 
  private:
-  static constexpr int kShift = 24;  // bits of a chunk's fractions
+  static constexpr int kShift = 16;  // bits of a unit of work's fractions
+  static constexpr Int64 kNever = -(Int64{1} << 62);
 
   template <int kLocality>
-  XQA_INLINE void fetch(size_t next, size_t end) const {
-    for (; next < end; ++next) {
-      const uintptr_t* chunk = chunks_ + next % kTurns * kAtOnce * length_ + next / kTurns;
+  XQA_INLINE void fetch() {
+    do {
+      const uintptr_t* chunk = chunks_ + next_ % kTurns * kAtOnce * length_ + next_ / kTurns;
       for (int stream = 0; stream < kAtOnce; ++stream, chunk += length_) {
         for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
           __builtin_prefetch(reinterpret_cast<const void*>(*chunk + offset), 0, kLocality);
         }
       }
-    }
+      credit_ -= price_;
+      if (++next_ == length_ * kTurns) credit_ = kNever;
+    } while (credit_ >= 0);
   }
 
   const uintptr_t* chunks_;
-  size_t length_, rate_, progress_ = 0;
+  size_t length_, next_ = 0;
+  Int64 price_, credit_;  // the work for which a turn is taken, and how much more than that has been done
   bool intoL1_;
 };
 

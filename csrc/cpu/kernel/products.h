@@ -122,15 +122,14 @@ struct ProductsOf : Products<Math> {
     Reader::read({stretch.vectors[token] + number * kBytes, scales, stretch.table}, operands);
   }
 
-  // For a block of keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
+  // For a tile's keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
   // span `s` is that of row `s ^ j`. A row that is alone needs one, and its scores fill the quad.
   template <int kRows>
-  static void score(const Stretch& shared, unsigned block, const float* queries, const Scores& to,
-                    Prefetcher& prefetcher) {
+  static void score(const Stretch& shared, const float* queries, const Scores& to, Prefetcher& prefetcher) {
     constexpr int kTokens = kRows == 1 ? kQuad : P::kSums / kQuad;
     const Stretch stretch = shared;
 #pragma GCC unroll 1
-    for (Int64 first = block; first < block + kBlockTokens; first += kTokens) {
+    for (Int64 first = 0; first < stretch.tokens; first += kTokens) {
       if (first % kQuad == 0) prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kQuad * kQuad);
       std::conditional_t<Reader::kIntegers, typename Math::Ints, Floats> sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;

@@ -89,14 +89,14 @@ class Side {
     forEachStretch(inPlace ? Many::kKeyChannels : loops_.channels, [&](const Stretch& stretch) {
       loadFactors(stretch, scale * loops_.factor);
       const Scores to{scratch_.scores, factors_, adds || stretch.first > 0};
-      for (unsigned block = 0; block < stretch.tokens; block += Many::kKeyTokens) {
-        if (inRegisters_) {
-          for (int quad = 0; quad < quads_; ++quad) {
-            loops_.score(stretch, block, queries + quad * quadFloats,
-                         {to.scores + quad * kQuadScores, to.factors, to.adds}, prefetcher);
-          }
-          continue;
+      if (inRegisters_) {
+        for (int quad = 0; quad < quads_; ++quad) {
+          const Scores ofQuad{to.scores + quad * kQuadScores, to.factors, to.adds};
+          loops_.score(stretch, queries + quad * quadFloats, ofQuad, prefetcher);
         }
+        return;
+      }
+      for (unsigned block = 0; block < stretch.tokens; block += Many::kKeyTokens) {
         const unsigned tokens = lesser<unsigned>(Many::kKeyTokens, stretch.tokens - block);
         const bool stages = !inPlace || !Many::reaches(stretch.vectors + block, tokens);
         for (unsigned token = 0; stages && token < tokens; token += kBlockTokens) {
