@@ -35,9 +35,23 @@ void listRanges(const Tensor& tensor, const Tile& tile, int firstHead, int heads
   }
 }
 
-// The same for all that a tile needs at task.headsPerFetch heads, from number `head` on.
+// If `second` follows `first` in each token's record, as in vLLM's and DeepSeek's caches, the bytes of both. Else zero.
+Int64 recordBytes(const CacheTensor& first, Int64 firstBytes, const CacheTensor& second, Int64 secondBytes) {
+  const auto offset =
+      static_cast<Int64>(reinterpret_cast<uintptr_t>(second.data) - reinterpret_cast<uintptr_t>(first.data));
+  const bool alike = first.rowStride == second.rowStride && first.headStride == second.headStride &&
+                     first.slotStride == second.slotStride;
+  return alike && offset >= firstBytes && offset < firstBytes + kCacheLine ? offset + secondBytes : 0;
+}
+
+// Lists all that a tile needs at task.headsPerFetch heads, from number `head` on.
 void listRanges(const Problem& problem, const Task& task, const Tile& tile, int head, ChunkList& list) {
   const Cache& cache = problem.cache;
+  const Int64 bytes[] = {traitsOf(cache.k.type).bytesFor(problem.dim),
+                         traitsOf(cache.v.type).bytesFor(problem.valueDim)};
+  const Int64 records[] = {recordBytes(cache.k, bytes[0], cache.v, bytes[1]),
+                           recordBytes(cache.v, bytes[1], cache.k, bytes[0])};
+  const bool hasRecords = records[0] != 0 || records[1] != 0;
   for (int side = 0; side < (cache.valuesInKeys ? 1 : 2); ++side) {
     const CacheTensor& tensor = side == 0 ? cache.k : cache.v;
     const TokenScales& scales = tensor.tokenScales;
@@ -46,12 +60,14 @@ void listRanges(const Problem& problem, const Task& task, const Tile& tile, int 
       const Int64 headBytes = dim / scales.group * greater<Int64>(scales.groupStride, 1);
       const int together = scales.headStride <= kCacheLine ? task.headsPerFetch : 1;
       // Scales that follow each head's channels come with them.
-      const bool interleaved = task.headsPerFetch > 1 && scales.headStride == tensor.headStride;
+      const bool interleaved = (task.headsPerFetch > 1 && scales.headStride == tensor.headStride) ||
+                               (hasRecords && scales.slotStride == tensor.slotStride);
       for (int first = head; first < head + task.headsPerFetch && !interleaved; first += together) {
         listRanges(scales, tile, task.firstHead + first, together, headBytes, list);
       }
     }
-    listRanges(tensor, tile, task.firstHead + head, task.headsPerFetch, traitsOf(tensor.type).bytesFor(dim), list);
+    const Int64 listed = hasRecords ? records[side] : bytes[side];
+    if (listed != 0) listRanges(tensor, tile, task.firstHead + head, task.headsPerFetch, listed, list);
   }
 }
 
