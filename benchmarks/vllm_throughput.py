@@ -4,7 +4,7 @@ python benchmarks/vllm_throughput.py [--model NAME] [--workload 1x4096 8x1024] [
 
 A workload is so many requests, which arrive together, by the length of their random prompts. "prompt" counts their
 tokens until every request has its first answer, "decode" the answers after that, and "whole" all answers over all the
-time. Each engine lives in a process of its own; they take turns, and the median round counts.
+time. Each engine lives in a process of its own; they take turns at each step, and the median round counts.
 """
 
 import argparse
@@ -14,13 +14,19 @@ import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from xqa._bench.peers import OFFLINE
 
 PLUGINS = {"stock": "", "xqa": "xqa"}
+SETTLING_SECONDS = 0.02  # for the other engine's threads to stop spinning
 
 engine: Any = None  # each worker process has one
+
+
+class Step(NamedTuple):
+    seconds: float
+    answers: dict[str, int]  # how many tokens each request that got one now has
 
 
 def start(plugins: str, args: argparse.Namespace) -> str:
@@ -43,14 +49,15 @@ def start(plugins: str, args: argparse.Namespace) -> str:
         use_tqdm_on_load=False,
     )
     engine = llm.llm_engine
-    serve(2, 64, 4)  # warms up
+    add_requests(2, 64, 4)
+    while step():  # warms up
+        pass
     layers = engine.vllm_config.compilation_config.static_forward_context.values()
     impls = {type(layer.impl).__name__ for layer in layers if hasattr(layer, "impl")}
     return f"{', '.join(sorted(impls))} on {torch.get_num_threads()} threads"
 
 
-def serve(requests: int, length: int, new_tokens: int) -> dict[str, float]:
-    """Tokens per second of one round."""
+def add_requests(requests: int, length: int, new_tokens: int) -> None:
     from vllm import SamplingParams
 
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
@@ -59,19 +66,47 @@ def serve(requests: int, length: int, new_tokens: int) -> dict[str, float]:
         prompt = random.Random(request).choices(vocabulary, k=length)
         engine.add_request(str(request), {"prompt_token_ids": prompt}, greedy)
 
-    answered: dict[str, int] = {}
+
+def step() -> Step | None:
+    if not engine.has_unfinished_requests():
+        return None
     began = time.perf_counter()
-    while len(answered) < requests:
-        answered |= {output.request_id: len(output.outputs[0].token_ids) for output in engine.step()}
-    prefilled = time.perf_counter()
-    while engine.has_unfinished_requests():
-        engine.step()
-    ended = time.perf_counter()
+    outputs = engine.step()
+    seconds = time.perf_counter() - began
+    return Step(seconds, {output.request_id: len(output.outputs[0].token_ids) for output in outputs})
+
+
+def rates_of(steps: list[Step], requests: int, length: int, new_tokens: int) -> dict[str, float]:
+    """Tokens per second of one round."""
+    answered: dict[str, int] = {}
+    prompt = decode = 0.0
+    for seconds, answers in steps:
+        if len(answered) < requests:
+            prompt += seconds
+            answered |= answers
+        else:
+            decode += seconds
     return {
-        "prompt": requests * length / (prefilled - began),
-        "decode": (requests * new_tokens - sum(answered.values())) / (ended - prefilled),
-        "whole": requests * new_tokens / (ended - began),
+        "prompt": requests * length / prompt,
+        "decode": (requests * new_tokens - sum(answered.values())) / decode,
+        "whole": requests * new_tokens / (prompt + decode),
     }
+
+
+def run_round(workers: dict[str, ProcessPoolExecutor], *work: int) -> dict[str, dict[str, float]]:
+    """The engines take turns at every step, since a shared machine's speed drifts by more than they differ."""
+    steps: dict[str, list[Step]] = {name: [] for name in workers}
+    for worker in workers.values():
+        worker.submit(add_requests, *work).result()
+    busy = list(workers)
+    while busy:
+        for name in random.sample(busy, len(busy)):
+            time.sleep(SETTLING_SECONDS)
+            if taken := workers[name].submit(step).result():
+                steps[name].append(taken)
+            else:
+                busy.remove(name)
+    return {name: rates_of(taken, *work) for name, taken in steps.items()}
 
 
 def workload(text: str) -> tuple[int, int]:
@@ -81,13 +116,10 @@ def workload(text: str) -> tuple[int, int]:
 
 def measure(workers: dict[str, ProcessPoolExecutor], rounds: int, *work: int) -> list[str]:
     """A cell for each phase: the median rate of each engine, and their ratio."""
-    rates: dict[str, list[dict[str, float]]] = {name: [] for name in workers}
-    for _ in range(rounds):
-        for name, worker in workers.items():
-            rates[name].append(worker.submit(serve, *work).result())
+    rates = [run_round(workers, *work) for _ in range(rounds)]
     cells = []
     for phase in ("prompt", "decode", "whole"):
-        stock, ours = (statistics.median(rate[phase] for rate in rates[name]) for name in PLUGINS)
+        stock, ours = (statistics.median(rate[name][phase] for rate in rates) for name in PLUGINS)
         cells.append(f"{stock:.1f} -> {ours:.1f} ({ours / stock:.2f}x)")
     return cells
 
