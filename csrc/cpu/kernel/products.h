@@ -128,9 +128,10 @@ struct ProductsOf : Products<Math> {
   static void score(const Stretch& shared, const float* queries, const Scores& to, Prefetcher& prefetcher) {
     constexpr int kTokens = kRows == 1 ? kQuad : P::kSums / kQuad;
     const Stretch stretch = shared;
+    Floats spans[kTileTokens];
 #pragma GCC unroll 1
     for (Int64 first = 0; first < stretch.tokens; first += kTokens) {
-      if (first % kQuad == 0) prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kQuad * kQuad);
+      prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kTokens * kQuad);
       std::conditional_t<Reader::kIntegers, typename Math::Ints, Floats> sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;
       do {
@@ -145,18 +146,19 @@ struct ProductsOf : Products<Math> {
           }
         }
       } while (++number != stretch.end / kChannels);
-      Floats spans[kTokens];
       XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
         if constexpr (Reader::kIntegers) {
-          spans[token] = Reader::gatherRows(sums[token], queries);
+          spans[first + token] = Reader::gatherRows(sums[token], queries);
         } else {
-          spans[token] = kRows == 1 ? sums[token][0] : P::V::template gatherRows<kRows>(sums[token]);
+          spans[first + token] = kRows == 1 ? sums[token][0] : P::V::template gatherRows<kRows>(sums[token]);
         }
       }
-      XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
-        const Floats products = P::V::transposeSums(spans + token);
-        P::put(to, first + token, kRows == 1 ? P::V::template gatherRows<1>(&products) : products);
-      }
+    }
+    // A pass of its own: each step waits for the last, which would hold up the next tokens' products.
+    const Scores into = to;
+    for (Int64 token = 0; token < stretch.tokens; token += kSpan) {
+      const Floats products = P::V::transposeSums(spans + token);
+      P::put(into, token, kRows == 1 ? P::V::template gatherRows<1>(&products) : products);
     }
   }
 
