@@ -3,19 +3,32 @@
 namespace xqa::detail::cpu {
 namespace {
 
-constexpr int kLanesPerChannelForL1 = 10;  // of work, for each chunk
+constexpr int kLanesPerChannelForL1 = 10;  // of work, for each long chunk
+
+// Each was the fastest when timed, on Zen 3 and on Emerald Rapids.
+struct Pattern {
+  int streams, chunkBits;
+
+  static XQA_INLINE Pattern ofThisProcessor() {
+#ifdef XQA_X86_KERNELS
+    if (__builtin_cpu_is("amd")) return {4, __builtin_ctz(Prefetcher::kShortChunk)};
+#endif
+    return {8, __builtin_ctz(Prefetcher::kLongChunk)};
+  }
+};
 
 struct ChunkList {
   uintptr_t* chunks;
+  int chunkBits;
   int count = 0;
 
   void add(uintptr_t address, Int64 bytes) {
-    const uintptr_t first = address / kCacheLine * kCacheLine;
+    const uintptr_t first = address / kCacheLine * kCacheLine, step = uintptr_t{1} << chunkBits;
     const int added =
-        clamped<Int64>(ceilDiv<Int64>(address - first + bytes, Prefetcher::kChunkBytes), 0, kMaxChunks - count);
+        clamped<Int64>(static_cast<Int64>(address - first + bytes + step - 1) >> chunkBits, 0, kMaxChunks - count);
     uintptr_t* to = chunks + count;
-    for (uintptr_t chunk = first; to < chunks + count + added; chunk += Prefetcher::kChunkBytes) *to++ = chunk;
     count += added;
+    for (uintptr_t *end = to + added, chunk = first; to < end; chunk += step) *to++ = chunk;
   }
 };
 
@@ -75,13 +88,15 @@ void listRanges(const Problem& problem, const Task& task, const Tile& tile, int 
 
 Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work, int lanes,
                          Scratch& scratch) {
-  ChunkList list{scratch.chunks};
+  const auto [streams, chunkBits] = Pattern::ofThisProcessor();
+  ChunkList list{scratch.chunks, chunkBits};
   listRanges(problem, task, tile, head, list);
   // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
   // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
-  const bool intoL1 = work * lanes >= Int64{list.count} * kLanesPerChannelForL1 * greater(problem.dim, 128);
-  for (; list.count % Prefetcher::kStreams != 0; ++list.count) list.chunks[list.count] = list.chunks[list.count - 1];
-  return {list.chunks, list.count / Prefetcher::kStreams, work, intoL1};
+  const Int64 longChunks = (Int64{list.count} << chunkBits) / Prefetcher::kLongChunk;
+  const bool intoL1 = work * lanes >= longChunks * kLanesPerChannelForL1 * greater(problem.dim, 128);
+  for (; (list.count & (streams - 1)) != 0; ++list.count) list.chunks[list.count] = list.chunks[list.count - 1];
+  return {list.chunks, list.count, streams, 1 << chunkBits == Prefetcher::kLongChunk, work, intoL1};
 }
 
 void fetchFirstTile(const Problem& problem, const Task& task, const Tile& tile, Scratch& scratch) {

@@ -14,15 +14,16 @@ constexpr int kIntoL1 = 3, kIntoL2 = 2;
 // several parts of the list at once: memory answers a few streams sooner than one.
 class Prefetcher {
  public:
-  static constexpr int kChunkBytes = 4 * kCacheLine, kStreams = 8;
-  static constexpr int kAtOnce = 2, kTurns = kStreams / kAtOnce;  // streams that share the work of finding their place
+  static constexpr int kShortChunk = 2 * kCacheLine, kLongChunk = 2 * kShortChunk;
 
-  // Each stream has `length` chunks. A unit of work is one vector multiplication.
-  XQA_INLINE Prefetcher(const uintptr_t* chunks, int length, Int64 work, bool intoL1)
+  // `count` is a multiple of `streams`. A unit of work is one vector multiplication.
+  XQA_INLINE Prefetcher(const uintptr_t* chunks, int count, int streams, bool longChunks, Int64 work, bool intoL1)
       : chunks_(chunks),
-        length_(length),
-        price_((work << kShift) / greater(length * kTurns, 1)),
-        credit_(length == 0 ? kNever : -price_),
+        last_(count - 1),
+        length_(count / streams),
+        price_((work << kShift) / greater(count, 1)),
+        credit_(count == 0 ? kNever : -price_),
+        longChunks_(longChunks),
         intoL1_(intoL1) {}
 
   XQA_INLINE void advance(Int64 work) {
@@ -36,22 +37,30 @@ class Prefetcher {
 
   template <int kLocality>
   XQA_INLINE void fetch() {
+    Int64 next = next_, credit = credit_;
     do {
-      const uintptr_t* chunk = chunks_ + next_ % kTurns * kAtOnce * length_ + next_ / kTurns;
-      for (int stream = 0; stream < kAtOnce; ++stream, chunk += length_) {
-        for (int offset = 0; offset < kChunkBytes; offset += kCacheLine) {
-          __builtin_prefetch(reinterpret_cast<const void*>(*chunk + offset), 0, kLocality);
-        }
-      }
-      credit_ -= price_;
-      if (++next_ == length_ * kTurns) credit_ = kNever;
-    } while (credit_ >= 0);
+      const uintptr_t chunk = chunks_[next];
+      fetchShortChunk<kLocality>(chunk);
+      if (longChunks_) fetchShortChunk<kLocality>(chunk + kShortChunk);
+      credit = next == last_ ? kNever : credit - price_;
+      next += length_;
+      if (next > last_) next -= last_;  // to the first stream's next chunk
+    } while (credit >= 0);
+    next_ = next;
+    credit_ = credit;
+  }
+
+  template <int kLocality>
+  static XQA_INLINE void fetchShortChunk(uintptr_t chunk) {
+    __builtin_prefetch(reinterpret_cast<const void*>(chunk), 0, kLocality);
+    __builtin_prefetch(reinterpret_cast<const void*>(chunk + kCacheLine), 0, kLocality);
   }
 
   const uintptr_t* chunks_;
-  size_t length_, next_ = 0;
-  Int64 price_, credit_;  // the work for which a turn is taken, and how much more than that has been done
-  bool intoL1_;
+  Int64 next_ = 0, last_;
+  Int64 length_;          // of a stream
+  Int64 price_, credit_;  // the work for which a chunk is fetched, and how much more than that has been done
+  bool longChunks_, intoL1_;
 };
 
 // Fetches a tile at task.headsPerFetch heads, from number `head` on, during so much work on so many lanes. With
