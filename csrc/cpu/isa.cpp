@@ -47,7 +47,7 @@ std::vector<Isa> detectIsas() {
   const IntegerKeys* vnni = __builtin_cpu_supports("avx512vnni") ? &kVnniKeys : nullptr;
   std::vector<Isa> isas{{"avx512_bf16", bfloat16, &kAvx512BFloat16Kernels, &kAvx512Kernels, vnni},
                         {"avx512", avx512, &kAvx512Kernels, &kAvx512Kernels, vnni},
-                        {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels},
+                        {"avx2", avx2, &kAvx2Kernels, &kAvx2Kernels, &kAvx2Keys},
                         portable};
 #ifdef XQA_AMX_KERNELS
   isas.insert(isas.begin(), {"amx", bfloat16 && hasAmx(), &kAmxKernels, &kAvx512Kernels, vnni, mayUseAmx});

@@ -19,7 +19,7 @@ constexpr int kMaxRows = 256;     // of all of a task's heads
 constexpr int kChannelStep = 64;  // the most channels widened at once: rows in scratch memory are padded to it
 constexpr int kScaleStep = 16;    // groups of channels are multiples of this
 constexpr int kRowFloats = 128 * kMaxHeadDim;  // the most that a task's queries fill, and its results
-constexpr int kMaxChunks = 4608;               // of 256 bytes, fetched ahead at once
+constexpr int kMaxChunks = 4608;               // of a few lines, fetched ahead at once
 static_assert(kMaxRowsPerHead * (kMaxHeadDim + kMaxValueDim) <= kRowFloats);
 
 XQA_INLINE constexpr int padded(int dim) { return roundUp(dim, kChannelStep); }
@@ -71,7 +71,7 @@ struct Stretch;
 struct Scores;
 class Prefetcher;
 
-// A product for INT8 keys that some processors add to their path. A quad of queries has as much room as in float32.
+// A product for INT8 keys that a path may add. A quad of queries has as much room as in float32.
 struct IntegerKeys {
   int channels, mostQuads;
   void (*packQuery)(const float* query, int member, int dim, float* quad);
@@ -108,6 +108,6 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels, kAmxKernels;
 extern const Kernels kNeonKernels, kNeonBFloat16Kernels;
-extern const IntegerKeys kVnniKeys, kNeonDotKeys;
+extern const IntegerKeys kAvx2Keys, kVnniKeys, kNeonDotKeys;
 
 }  // namespace xqa::detail::cpu

@@ -197,16 +197,16 @@ def test_a_nan_in_one_head_stays_out_of_the_padding_of_the_next(isa, rows):
 
 @pytest.mark.parametrize("size", [0.0, 1e-38, 1e-20, 1.0, 1e20, math.inf, math.nan])
 def test_int8_keys_meet_queries_of_any_size(isa, size):
-    """Integer products scale each row by itself. The second has an outlier, and the last fills its sums."""
+    """Integer products scale each row by itself. The second has an outlier, and the seventh fills its sums."""
     torch.manual_seed(0)
-    q, (k, v) = torch.randn(1, 7, 576), torch.randint(-128, 128, (2, 1, 90, 1, 576), dtype=torch.int8)
+    q, (k, v) = torch.randn(1, 15, 576), torch.randint(-128, 128, (2, 1, 90, 1, 576), dtype=torch.int8)
     q[0, 1, 5], k[0, :, 0, 5], q[0, 6], k[0, 7] = 40, 0, -1, -128
     q[0, 0] *= size
     scale = 1 / (72 * 24 * (size if 1e-30 < size < math.inf else 1))
     q[0, 1:] *= size if 1e-30 < size < math.inf else 1
     q, v = q.bfloat16(), v[..., :64]
     want = (q.double() @ k[0, :, 0].double().T * scale).softmax(-1) @ v[0, :, 0].double()
-    for rows in (4, 7):
+    for rows in (4, 7, 15):
         out, first = attend(q[:, :rows], k, v, scale=scale), int(not math.isfinite(size))
         assert_rows_close(out[:, first:], want[:, first:rows])
         assert out[:, :first].isnan().all()

@@ -1,6 +1,7 @@
 #include <immintrin.h>
 
 #include "cpu/kernel/attend.h"
+#include "cpu/kernel/integer_keys.h"
 #include "cpu/kernel/rows.h"
 
 namespace xqa::detail::cpu {
@@ -55,8 +56,19 @@ struct Avx2 {
   };
 };
 
+// INT8 keys on vpmaddwd.
+struct PairedWords : Avx2 {
+  static XQA_INLINE Ints readKeys(const char* from) { return bitCast<Ints>(extendBytes(from)); }
+  static XQA_INLINE void orderQuery(const int16_t* values, int16_t* operands) { store(operands, load<Ints>(values)); }
+  static XQA_INLINE Ints dot(Ints sum, Ints query, Ints keys) {
+    return sum + bitCast<Ints>(_mm256_madd_epi16(bitCast<__m256i>(query), bitCast<__m256i>(keys)));
+  }
+  static XQA_INLINE Floats toFloats(Ints sum) { return __builtin_convertvector(sum, Floats); }
+};
+
 }  // namespace
 
 const Kernels kAvx2Kernels{attend<Float32Math<Avx2>>, readRow<Avx2>, writeRow<Avx2>};
+const IntegerKeys kAvx2Keys = IntegerProduct<PairedWords>::upTo(/*quads=*/4);
 
 }  // namespace xqa::detail::cpu
