@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ASKED = {"VLLM_PLUGINS": "xqa"}
 STOCK = {"VLLM_PLUGINS": ""}  # no plugin is even imported
+LIST, SENTENCE = 0, 4  # among the engine's prompts
 
 
 def enter(environment):
@@ -156,13 +157,20 @@ def test_a_sliding_window_gives_stock_tokens(engine, stock):
     assert ours["tokens"] == engine(STOCK, hf_overrides=mistral)["tokens"] != stock["tokens"]
 
 
+# Rounding keys and values to NVFP4, in plain transformers too, moves a token's lead over the next by up to 3.5 logits.
+# Each token of the sentence leads by over 4, but some of the list's by only 2.2.
 @pytest.mark.parametrize(
-    ("name", "stored"), [("fp8", "float8_e4m3fn"), ("int8_per_token_head", "int8"), ("nvfp4", "float4_e2m1fn_x2")]
+    ("name", "stored", "prompts"),
+    [
+        ("fp8", "float8_e4m3fn", [LIST, SENTENCE]),
+        ("int8_per_token_head", "int8", [LIST, SENTENCE]),
+        ("nvfp4", "float4_e2m1fn_x2", [SENTENCE]),
+    ],
 )
-def test_a_quantised_cache_continues_a_list_as_the_full_one_does(engine, stock, name, stored):
+def test_a_quantised_cache_repeats_its_prompt_as_the_full_one_does(engine, stock, name, stored, prompts):
     ours = engine(ASKED, dtype="bfloat16", kv_cache_dtype=name)
     assert {(call["impl"], call["cache"]) for call in ours["calls"]} == {("cpu", f"torch.{stored}")}
-    assert ours["tokens"][0] == stock["tokens"][0]
+    assert [ours["tokens"][prompt] for prompt in prompts] == [stock["tokens"][prompt] for prompt in prompts]
 
 
 def test_deepseeks_fp8_tokens_start_each_answer_as_the_full_cache_does(engine, deepseek, stock_deepseek):

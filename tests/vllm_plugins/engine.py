@@ -13,6 +13,7 @@ PROMPTS = [
     "Paris is",
     PREFIX + "One morning a ship",
     "one two three four one two three four one two",
+    PREFIX + "The lighthouse keeper",
 ]
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
