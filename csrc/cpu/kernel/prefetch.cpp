@@ -19,7 +19,7 @@ struct Pattern {
 
 struct ChunkList {
   uintptr_t* chunks;
-  int chunkBits;
+  int chunkBits;  // a shift, since a division for each range would be one for each listed token
   int count = 0;
 
   void add(uintptr_t address, Int64 bytes) {
