@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-NVRTC = runpy.run_path(str(ROOT / "xqa" / "_nvrtc.py"))
+NVRTC = runpy.run_path(str(ROOT / "xqa" / "_jit" / "nvrtc.py"))
 
 
 def find_tool(name: str) -> str | None:

@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-from xqa._bench.peers import OFFLINE
+from xqa._cli.bench.peers import OFFLINE
 
 PLUGINS = {"stock": "", "xqa": "xqa"}
 SETTLING_SECONDS = 0.02  # for the other engine's threads to stop spinning

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from xqa._call import Call
+from xqa._dispatch.call import Call
 
 class UnsupportedError(RuntimeError): ...
 

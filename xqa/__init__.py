@@ -4,15 +4,15 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 # isort: split
 
-from xqa import _toolchain
-from xqa._api import append_kv, decode_attention
+from xqa._attention import append_kv, decode_attention
 from xqa._blocks import BlockManager, OutOfBlocksError
 from xqa._C import UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
-from xqa._explain import Explanation, explain
+from xqa._dispatch.explain import Explanation, explain
+from xqa._jit import toolchain
+from xqa._jit.warmup import warmup
 from xqa._merge import merge_states
 from xqa._module import DecodeAttention
-from xqa._warmup import warmup
 
 __version__ = "0.1.0"
 
@@ -32,4 +32,4 @@ __all__ = [
     "warmup",
 ]
 
-_toolchain.configure()
+toolchain.configure()

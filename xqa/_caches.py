@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import torch
 
-from xqa._call import CACHE_FIELDS, Call
-from xqa._compile import find_pools, from_bytes
+from xqa._dispatch.call import CACHE_FIELDS, Call
+from xqa._torch.inductor import find_pools, from_bytes
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from xqa import _dlpack
 from xqa._caches import Array, require_array
+from xqa._dispatch import dlpack
 
 
 def merge_states(outs: Array, lses: Array) -> tuple[Array, Array]:
@@ -24,9 +24,9 @@ def merge_states(outs: Array, lses: Array) -> tuple[Array, Array]:
     require_array("lses", lses)
     if isinstance(outs, Tensor) and isinstance(lses, Tensor):
         return _merge(outs, lses)
-    with _dlpack.on_stream_of(outs):
-        out, lse = _merge(_dlpack.to_torch("outs", outs), _dlpack.to_torch("lses", lses))
-        return _dlpack.like(outs, out), _dlpack.like(outs, lse)
+    with dlpack.on_stream_of(outs):
+        out, lse = _merge(dlpack.to_torch("outs", outs), dlpack.to_torch("lses", lses))
+        return dlpack.like(outs, out), dlpack.like(outs, lse)
 
 
 def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

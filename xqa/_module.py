@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa._api import OPTIONS, Impl, decode_attention
+from xqa._attention import OPTIONS, Impl, decode_attention
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, require_array
-from xqa._call import FIELDS, require_known_impl
-from xqa._dlpack import to_torch
-from xqa._execute import reader
+from xqa._dispatch.call import FIELDS, require_known_impl
+from xqa._dispatch.dlpack import to_torch
+from xqa._dispatch.execute import reader
 
 _TENSORS = ("sinks", "alibi_slopes", "rope")
 

@@ -17,7 +17,7 @@ enum class Fault : int {
   kInsidePrefix,   // it ends inside the shared prefix, or has new tokens there
 };
 
-// Options that a kernel may be compiled without. Code that takes `kMay` trusts that the call has no others.
+// Options that a kernel may be compiled without. Code that takes `kEnabled` trusts that the call has no others.
 enum Option : unsigned {
   kDraftMask = 1,
   kChunks = 2,
@@ -54,22 +54,22 @@ struct Chunk {
   int begin, end;
 };
 
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE Chunk chunkAround(const Problem& problem, const Request& request, int position) {
-  if ((kMay & kChunks) == 0 || problem.chunk == 0) return {-kMaxTokens, kMaxTokens};
+  if ((kEnabled & kChunks) == 0 || problem.chunk == 0) return {-kMaxTokens, kMaxTokens};
   const int remainder = (position - request.start) % problem.chunk;
   const int begin = position - (remainder < 0 ? remainder + problem.chunk : remainder);
   return {begin, begin + problem.chunk};
 }
 
-template <unsigned kMay>
+template <unsigned kEnabled>
 XQA_INLINE bool needsOverwrittenToken(const Problem& problem, const Request& request) {
   const Cache& cache = problem.cache;
   if (request.length <= cache.capacity) return false;
   const int firstKept = request.length - (cache.capacity - cache.cyclicFrom);
   if (problem.appends && request.prefix() < firstKept) return true;
   if (!problem.attends || request.qLen == 0 || request.start >= firstKept) return false;
-  const int chunkBegin = chunkAround<kMay>(problem, request, request.prefix()).begin;
+  const int chunkBegin = chunkAround<kEnabled>(problem, request, request.prefix()).begin;
   if (chunkBegin >= firstKept) return false;
   const int sinkEnd = request.start + problem.sinkTokens;
   const bool sinksLost = problem.sinkTokens > 0 && sinkEnd > greater(cache.cyclicFrom, chunkBegin);
@@ -107,9 +107,9 @@ XQA_INLINE void loadPackedQueries(const Problem& problem, Request& request) {
 }
 
 // Whatever the index tensors hold, the result's queries and tokens lie inside their tensors.
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE Request loadRequest(const Problem& problem, int index) {
-  constexpr bool kAny = (kMay & kIrregular) != 0;
+  constexpr bool kAny = (kEnabled & kIrregular) != 0;
   const Cache& cache = problem.cache;
   const StoredIndex length = kAny ? problem.seqLens.loadIfAny(index)
                                   : StoredIndex{reinterpret_cast<const int*>(problem.seqLens.data)[index], 0, false};
@@ -124,7 +124,7 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
   const unsigned longest = kAny && cache.cyclicFrom >= 0 ? kMaxTokens : cache.capacity;
   if (static_cast<unsigned>(request.length) > longest) request.fault = Fault::kLength;
   if (kAny && request.fault == Fault::kNone) {
-    if (needsOverwrittenToken<kMay>(problem, request)) request.fault = Fault::kOverwritten;
+    if (needsOverwrittenToken<kEnabled>(problem, request)) request.fault = Fault::kOverwritten;
     if (reachesIntoSharedPrefix(problem, request)) request.fault = Fault::kInsidePrefix;
   }
   if (request.fault != Fault::kNone) request.start = request.length = 0;
@@ -162,9 +162,9 @@ XQA_INLINE int columnOf(const Cache& cache, Wrapped place) {
 
 // Where to read a token that is below its request's length. The next token lies in the next slot, unless this one
 // ends its row or the shared prefix, or the cache has an indirection.
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE Location locate(const Cache& cache, int request, int token) {
-  if ((kMay & kSharedPrefix) != 0 && token < cache.sharedPrefix) request = 0;
+  if ((kEnabled & kSharedPrefix) != 0 && token < cache.sharedPrefix) request = 0;
   const Wrapped place = wrapped(cache, token);
   if (cache.addressing == Addressing::kLinear) return {request, place.slot};
   return {cache.table.load(request, columnOf(cache, place)).saturated(), place.slot};

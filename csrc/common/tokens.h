@@ -8,10 +8,10 @@ namespace xqa::detail {
 
 // A token's position for windows, chunks, ALiBi and RoPE: its index, or for a draft the prefix plus its depth in the
 // tree.
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE int positionOf(const Problem& problem, const Request& request, int token) {
   const int draft = token - request.prefix();
-  if ((kMay & kDraftMask) == 0 || problem.draftMask.data == nullptr || draft <= 0 || token >= request.length)
+  if ((kEnabled & kDraftMask) == 0 || problem.draftMask.data == nullptr || draft <= 0 || token >= request.length)
     return token;
   int position = request.prefix();
   XQA_ROLLED
@@ -24,20 +24,20 @@ struct Sight {
   int query, position;
   Chunk chunk;
 
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE static Sight of(const Problem& problem, const Request& request, int query) {
-    const int position = positionOf<kMay>(problem, request, request.prefix() + query);
-    return {query, position, chunkAround<kMay>(problem, request, position)};
+    const int position = positionOf<kEnabled>(problem, request, request.prefix() + query);
+    return {query, position, chunkAround<kEnabled>(problem, request, position)};
   }
 
   // `at` is the token's position.
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE bool sees(const Problem& problem, const Request& request, int token, int at) const {
     if (token < request.start || token >= request.length) return false;
     if (position - at >= problem.window && token >= request.start + problem.sinkTokens) return false;
-    if ((kMay & kChunks) != 0 && (at < chunk.begin || at >= chunk.end)) return false;
+    if ((kEnabled & kChunks) != 0 && (at < chunk.begin || at >= chunk.end)) return false;
     const int draft = token - request.prefix();
-    if ((kMay & kDraftMask) != 0 && problem.draftMask.data != nullptr && draft >= 0) {
+    if ((kEnabled & kDraftMask) != 0 && problem.draftMask.data != nullptr && draft >= 0) {
       return problem.draftMask.at(request.index, query, draft);
     }
     return draft <= query || problem.seesLaterTokens;
@@ -45,9 +45,9 @@ struct Sight {
 };
 
 // Each query has its own list, so a unit of work then holds the rows of one query alone.
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE bool listsTokens(const Problem& problem) {
-  return (kMay & kLists) != 0 && problem.tokenLists.present;
+  return (kEnabled & kLists) != 0 && problem.tokenLists.present;
 }
 
 constexpr int kNoToken = -1;
@@ -60,18 +60,19 @@ struct TokenSet {
   int commonBegin, commonEnd;  // all of the queries see these, so they need no mask; may be inverted if none
   int query;                   // with lists: whose
 
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE static TokenSet of(const Problem& problem, const Request& request, int firstQuery, int lastQuery) {
-    if (listsTokens<kMay>(problem)) {
+    if (listsTokens<kEnabled>(problem)) {
       return {0, 0, 0, request.length > request.start ? problem.tokenLists.length : 0, 0, 0, firstQuery};
     }
     // In a tree any draft may be a root, and may see a later one.
-    const bool tree = (kMay & kDraftMask) != 0 && problem.draftMask.data != nullptr;
+    const bool tree = (kEnabled & kDraftMask) != 0 && problem.draftMask.data != nullptr;
     const int lowest = request.prefix() + (tree ? 0 : firstQuery), highest = request.prefix() + lastQuery;
-    if ((kMay & (kIrregular | kChunks)) == 0) {
+    if ((kEnabled & (kIrregular | kChunks)) == 0) {
       return {0, 0, 0, greater(tree ? request.length : highest + 1, 0), 0, tree ? lowest : lowest + 1, 0};
     }
-    const Chunk low = chunkAround<kMay>(problem, request, lowest), high = chunkAround<kMay>(problem, request, highest);
+    const Chunk low = chunkAround<kEnabled>(problem, request, lowest),
+                high = chunkAround<kEnabled>(problem, request, highest);
 
     TokenSet set{};
     const int end = tree ? request.length : problem.seesLaterTokens ? lesser(request.length, high.end) : highest + 1;
@@ -111,10 +112,11 @@ struct TokenSet {
   XQA_INLINE bool allSee(int first, int count) const { return first >= commonBegin && first + count <= commonEnd; }
 
   // The token to read at any place, or kNoToken. With lists the query sees every token that this gives.
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE int tokenAt(const Problem& problem, const Request& request, int kvHead, int place) const {
-    if (listsTokens<kMay>(problem)) return tokenOf<kMay>(problem, request, entryAt(problem, request, kvHead, place));
-    return contains(place) && anyQuerySees<kMay>(problem, request, place) ? place : kNoToken;
+    if (listsTokens<kEnabled>(problem))
+      return tokenOf<kEnabled>(problem, request, entryAt(problem, request, kvHead, place));
+    return contains(place) && anyQuerySees<kEnabled>(problem, request, place) ? place : kNoToken;
   }
 
   // Its two steps with lists, for a caller that loads ahead.
@@ -123,27 +125,29 @@ struct TokenSet {
     return problem.tokenLists.of(request.index, request.firstQuery + query, kvHead).load(place);
   }
 
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE int tokenOf(const Problem& problem, const Request& request, StoredIndex entry) const {
     const int token = entry.saturated();
     if (token < 0 || token >= request.length) return kNoToken;
-    const int at = positionOf<kMay>(problem, request, token);
-    return Sight::of<kMay>(problem, request, query).template sees<kMay>(problem, request, token, at) ? token : kNoToken;
+    const int at = positionOf<kEnabled>(problem, request, token);
+    return Sight::of<kEnabled>(problem, request, query).template sees<kEnabled>(problem, request, token, at) ? token
+                                                                                                             : kNoToken;
   }
 
  private:
   // Within a set, only a draft can be seen by no query.
-  template <unsigned kMay>
+  template <unsigned kEnabled>
   XQA_INLINE static bool anyQuerySees(const Problem& problem, const Request& request, int token) {
     const int draft = token - request.prefix();
-    if ((kMay & kDraftMask) == 0 || problem.draftMask.data == nullptr || draft < 0) return true;
+    if ((kEnabled & kDraftMask) == 0 || problem.draftMask.data == nullptr || draft < 0) return true;
     if (problem.draftMask.at(request.index, draft, draft)) return true;
 
     const int at = positionOf(problem, request, token);
     XQA_ROLLED
     for (int query = 0; query < request.qLen; ++query) {
       if (!problem.draftMask.at(request.index, query, draft)) continue;
-      if (Sight::of<kMay>(problem, request, query).template sees<kMay>(problem, request, token, at)) return true;
+      if (Sight::of<kEnabled>(problem, request, query).template sees<kEnabled>(problem, request, token, at))
+        return true;
     }
     return false;
   }

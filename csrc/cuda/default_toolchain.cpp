@@ -1,4 +1,4 @@
-// CMake defines the three paths. For the Python package they are empty, and xqa/_toolchain.py sets its own.
+// CMake defines the three paths. For the Python package they are empty, and xqa/_jit/toolchain.py sets its own.
 #include <cstdio>
 
 #include "xqa/toolchain.h"

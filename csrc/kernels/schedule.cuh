@@ -89,23 +89,23 @@ class Run {
     Request request;
     Workload work;
 
-    template <unsigned kMay = kOptions>
+    template <unsigned kEnabled = kOptions>
     XQA_INLINE static Priced at(const AttentionParams& params, int index) {
       const int batch = params.problem.batch;
-      Request request = loadRequest<kMay>(params.problem, lesser(index, batch - 1));
+      Request request = loadRequest<kEnabled>(params.problem, lesser(index, batch - 1));
       if (index >= batch) request.length = 0;
-      return {request, Workload::of<kMay>(params, request, kRowTile)};
+      return {request, Workload::of<kEnabled>(params, request, kRowTile)};
     }
   };
 
   XQA_INLINE static bool cutsEvenly(const AttentionParams& params) { return params.schedule.cuts == Cuts::kEven; }
 
   // Looks at a round of 32 requests for the run's next item, and moves past it. False if that gives no piece.
-  template <unsigned kMay>
+  template <unsigned kEnabled>
   XQA_INLINE bool step(const AttentionParams& params, Piece& piece) {
-    constexpr bool kIsPlain = (kMay & kIrregular) == 0;
+    constexpr bool kIsPlain = (kEnabled & kIrregular) == 0;
     const int round = cursor_.request & -kWarpSize;
-    const Priced own = Priced::at<kMay>(params, round + laneIndex());
+    const Priced own = Priced::at<kEnabled>(params, round + laneIndex());
     const unsigned end = cursor_.roundBegin + sumThroughLane(own.work.cost), roundEnd = shuffle(end, kWarpSize - 1);
     const bool isOnlyRound = kIsPlain || params.problem.batch <= kWarpSize;
     if (isOnlyRound) cursor_.totals = {roundEnd, sumOfLanes(own.work.items)};
@@ -137,7 +137,7 @@ class Run {
     if constexpr (!kIsPlain) request = shuffled(own.request, lane);
     const unsigned parts = kIsPlain ? 1 : shuffle(own.work.parts, lane),
                    unit = parts == 1 ? latest_.item : latest_.item / parts;
-    const UnitTokens found = UnitTokens::at<kMay>(params.problem, request, unit, kRowTile);
+    const UnitTokens found = UnitTokens::at<kEnabled>(params.problem, request, unit, kRowTile);
     piece = {request, found.unit, found.tokens, TileList::of(found.tokens), 0, 0, kUnsplit};
     piece.endTile = piece.tiles.count;
     if (parts > 1) cutFixed(params.schedule, unit, parts, piece);

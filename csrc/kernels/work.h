@@ -21,9 +21,9 @@ XQA_INLINE char* addressOf(const TokenTensor& tensor, const Unit& unit, Row row)
   return tensor.address(unit.request, unit.firstQuery + row.query, row.head);
 }
 
-template <unsigned kMay = kAnyOption>
+template <unsigned kEnabled = kAnyOption>
 XQA_INLINE int rowTilesOf(const Problem& problem, int queries, int rowTile) {
-  if (listsTokens<kMay>(problem)) return queries * ceilDiv<unsigned>(problem.group, rowTile);
+  if (listsTokens<kEnabled>(problem)) return queries * ceilDiv<unsigned>(problem.group, rowTile);
   return ceilDiv<unsigned>(queries * problem.group, rowTile);
 }
 
@@ -32,19 +32,19 @@ struct UnitTokens {
   Unit unit;
   TokenSet tokens;
 
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE static UnitTokens at(const Problem& problem, const Request& request, unsigned index, int rowTile) {
     Unit unit{request.index, request.firstQuery, static_cast<int>(index), 0, request.qLen * problem.group};
     int firstQuery = 0, lastQuery = request.qLen - 1;
-    const unsigned rowTiles = rowTilesOf<kMay>(problem, request.qLen, rowTile);
-    if ((kMay & kIrregular) != 0 && rowTiles > 1) {
+    const unsigned rowTiles = rowTilesOf<kEnabled>(problem, request.qLen, rowTile);
+    if ((kEnabled & kIrregular) != 0 && rowTiles > 1) {
       // A prefill's row tiles come first, last, second, last but one..., so that any few cost about the mean.
       const unsigned turn = index % rowTiles, tile = turn % 2 == 0 ? turn / 2 : rowTiles - 1 - turn / 2;
       int end = unit.rows;
       unit.kvHead = index / rowTiles;
       unit.firstRow = tile * rowTile;
-      if (listsTokens<kMay>(problem)) {
-        const unsigned perQuery = rowTilesOf<kMay>(problem, 1, rowTile), query = tile / perQuery;
+      if (listsTokens<kEnabled>(problem)) {
+        const unsigned perQuery = rowTilesOf<kEnabled>(problem, 1, rowTile), query = tile / perQuery;
         unit.firstRow = query * problem.group + tile % perQuery * rowTile;
         end = (query + 1) * problem.group;
       }
@@ -52,7 +52,7 @@ struct UnitTokens {
       firstQuery = rowOf(problem, unit, 0).query;
       lastQuery = rowOf(problem, unit, unit.rows - 1).query;
     }
-    return {unit, TokenSet::of<kMay>(problem, request, firstQuery, lastQuery)};
+    return {unit, TokenSet::of<kEnabled>(problem, request, firstQuery, lastQuery)};
   }
 };
 
@@ -82,13 +82,14 @@ struct Workload {
   int items, parts;  // `parts` for each unit
   unsigned cost;
 
-  template <unsigned kMay = kAnyOption>
+  template <unsigned kEnabled = kAnyOption>
   XQA_INLINE static Workload of(const AttentionParams& params, const Request& request, int rowTile) {
     const Problem& problem = params.problem;
     const Schedule& schedule = params.schedule;
     const int middle = request.qLen / 2;
-    const unsigned tiles = ceilDiv<unsigned>(TokenSet::of<kMay>(problem, request, middle, middle).size(), kTileTokens);
-    if ((kMay & kIrregular) == 0) {
+    const unsigned tiles =
+        ceilDiv<unsigned>(TokenSet::of<kEnabled>(problem, request, middle, middle).size(), kTileTokens);
+    if ((kEnabled & kIrregular) == 0) {
       const unsigned units = request.length > 0 ? problem.kvHeads : 0;
       return {static_cast<int>(units), 1, units * (tiles + kPieceOverhead)};
     }
@@ -97,7 +98,7 @@ struct Workload {
 
     const bool served = request.qLen >= schedule.fewestQueries && request.qLen <= schedule.mostQueries;
     if (!served || request.length == 0) return {0, 1, 0};
-    const unsigned units = rowTilesOf<kMay>(problem, request.qLen, rowTile) * problem.kvHeads;
+    const unsigned units = rowTilesOf<kEnabled>(problem, request.qLen, rowTile) * problem.kvHeads;
     const unsigned cost = Int64{units} * (tiles + parts * kPieceOverhead) >> schedule.costShift;
     return {static_cast<int>(units) * parts, parts, greater(cost, 1U)};
   }

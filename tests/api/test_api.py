@@ -11,8 +11,9 @@ import torch
 from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache, run_examples, zero_queries
 
 import xqa
-from xqa import _C, _execute
-from xqa._torch_impl import attention
+from xqa import _C
+from xqa._dispatch import execute
+from xqa._reference import attention
 
 without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
 
@@ -71,8 +72,8 @@ def test_named_implementation_that_cannot_serve_says_why(impl):
 @without_simulator
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA runner that cannot serve")
 def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
-    monkeypatch.setattr(_execute, "runner_of", lambda _: _C.DecoderXQARunner(0))
-    monkeypatch.setattr(_execute, "_warned", False)
+    monkeypatch.setattr(execute, "runner_of", lambda _: _C.DecoderXQARunner(0))
+    monkeypatch.setattr(execute, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
@@ -83,7 +84,7 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
 
 
 def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
-    monkeypatch.setattr(_execute, "reader", _C.CallReader((torch.Tensor,), None, _execute.inspect_tensor))
+    monkeypatch.setattr(execute, "reader", _C.CallReader((torch.Tensor,), None, execute.inspect_tensor))
     for seed in range(20):
         Problem(draw_spec(seed, **ANYTHING)).check("cpu")
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import assert_means, ramp_cache, zero_queries
 
-from xqa._api import call_of
-from xqa._execute import execute
+from xqa._attention import call_of
+from xqa._dispatch.execute import execute
 
 pytestmark = [
     pytest.mark.kernels,
@@ -47,7 +47,7 @@ def test_auto_takes_scratch_from_torch_and_gives_it_back(dims, monkeypatch):
             return view
 
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr("xqa._execute._run_torch", lambda *_: pytest.fail("fell back to PyTorch"))
+    monkeypatch.setattr("xqa._dispatch.execute._run_torch", lambda *_: pytest.fail("fell back to PyTorch"))
     for dim in dims:
         kv, q, lengths = ramp_cache([1001], dim=dim), zero_queries(1, dim=dim), torch.tensor([1001])
         out = torch.empty_like(q)

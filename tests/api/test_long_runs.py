@@ -12,8 +12,8 @@ import torch
 from support import Problem, assert_means, draw_spec, ramp_cache, zero_queries
 
 import xqa
-from xqa._api import call_of
-from xqa._execute import reader, runner_of
+from xqa._attention import call_of
+from xqa._dispatch.execute import reader, runner_of
 
 
 def resident_bytes():

@@ -13,9 +13,10 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import xqa
-from xqa import _execute, _ops
-from xqa._api import call_of
-from xqa._call import CACHE_FIELDS
+from xqa._attention import call_of
+from xqa._dispatch import execute
+from xqa._dispatch.call import CACHE_FIELDS
+from xqa._torch import ops
 
 
 @pytest.fixture(autouse=True)
@@ -181,13 +182,13 @@ def test_one_graph_serves_every_batch(device):
 @pytest.fixture
 def addresses(monkeypatch):
     """Those of each call's cache, as the implementation gets it."""
-    seen, execute = set(), _execute.execute
+    seen, run = set(), execute.execute
 
     def spy(call):
         seen.add(tuple(call[name].data_ptr() for name in CACHE_FIELDS if call.get(name) is not None))
-        execute(call)
+        run(call)
 
-    for module in _ops, _execute:
+    for module in ops, execute:
         monkeypatch.setattr(module, "execute", spy)
     return seen
 

@@ -14,11 +14,11 @@ import torch
 
 import xqa
 from xqa import _C, _cli
-from xqa._bench import add_arguments, aims, command, contenders, floor, inputs, measure, report
-from xqa._bench.formats import CACHES, Format
-from xqa._bench.inputs import Inputs
-from xqa._bench.peers.flashinfer import FLASHINFER_XQA
-from xqa._bench.workloads import GROUPS, WORKLOADS, Workload
+from xqa._cli.bench import add_arguments, aims, command, contenders, floor, inputs, measure, report
+from xqa._cli.bench.formats import CACHES, Format
+from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.peers.flashinfer import FLASHINFER_XQA
+from xqa._cli.bench.workloads import GROUPS, WORKLOADS, Workload
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
@@ -159,9 +159,9 @@ def test_it_runs_under_its_other_name(monkeypatch, capsys):
 
 
 def test_other_commands_import_only_its_flags():
-    code = "import sys, xqa._cli; print(*sorted(name for name in sys.modules if name.startswith('xqa._bench.')))"
+    code = "import sys, xqa._cli; print(*sorted(name for name in sys.modules if name.startswith('xqa._cli.bench.')))"
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert loaded.split() == ["xqa._bench.formats", "xqa._bench.workloads"]
+    assert loaded.split() == ["xqa._cli.bench.formats", "xqa._cli.bench.workloads"]
 
 
 def test_figures_are_kept_when_a_later_workload_fails(tmp_path, monkeypatch):

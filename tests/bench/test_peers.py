@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import xqa
-from xqa._bench import measure, peers
-from xqa._bench.inputs import Inputs
-from xqa._bench.workloads import Workload
+from xqa._cli.bench import measure, peers
+from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.workloads import Workload
 from xqa.compat import flash_attn, flash_attn_3, flash_mla, flashinfer
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16

@@ -13,7 +13,8 @@ import pytest
 from support.isolation import Log, run_in_processes, run_isolated, simulated
 from support.ramp import logged_ramp, ramp
 
-from xqa import _C, _cli, _nvrtc, _toolchain
+from xqa import _C, _cli
+from xqa._jit import nvrtc, toolchain
 
 
 def jit_ramp(cache, body=logged_ramp, *arguments, **env):
@@ -118,8 +119,8 @@ def test_the_cache_folder_follows_the_environment(monkeypatch, own, xdg, expecte
     assert _C.jit_cache_dir() == Path(expected)
 
 
-def use_toolchain(sources=_toolchain.SOURCE_DIR, nvrtc=None):
-    _C.set_toolchain(_toolchain.CUBIN_DIR, sources, [str(nvrtc or _nvrtc.best())], print)
+def use_toolchain(sources=toolchain.SOURCE_DIR, library=None):
+    _C.set_toolchain(toolchain.CUBIN_DIR, sources, [str(library or nvrtc.best())], print)
 
 
 def compiles(spec):
@@ -133,7 +134,7 @@ def check_staleness(folder):
     assert compiles(_C.merge_spec(86)), "another architecture"
 
     for name in ("common", "kernels"):
-        shutil.copytree(_toolchain.SOURCE_DIR / name, folder / name)
+        shutil.copytree(toolchain.SOURCE_DIR / name, folder / name)
     use_toolchain(folder)
     assert not compiles(merge), "the same headers in another place"
     assert _C.precompiled_cubin(merge).image
@@ -146,9 +147,9 @@ def check_staleness(folder):
 
     # Only the version is this library's own: the loader finds the rest in the real one.
     source, newer = "int nvrtcVersion(int* a, int* b) { *a = 13; *b = 99; return 0; }", folder / "libnvrtc.so.13"
-    link = ["-shared", "-fPIC", "-o", newer, "-Wl,--no-as-needed", _nvrtc.best(), "-Wl,-soname,libnewer.so"]
+    link = ["-shared", "-fPIC", "-o", newer, "-Wl,--no-as-needed", nvrtc.best(), "-Wl,-soname,libnewer.so"]
     subprocess.run(["cc", "-xc", "-", "-xnone", *link], input=source, text=True, check=True)
-    use_toolchain(nvrtc=newer)
+    use_toolchain(library=newer)
     assert compiles(merge), "another NVRTC"
 
 

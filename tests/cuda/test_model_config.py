@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from xqa._model_config import LayerShape, read_model
+from xqa._jit.model_config import LayerShape, read_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model's shapes are a guess")
 

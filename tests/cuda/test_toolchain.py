@@ -15,15 +15,16 @@ from support.isolation import HAS_DRIVER, Log, run_isolated, simulated
 from support.ramp import ramp, ramp_inputs
 
 import xqa
-from xqa import _C, _nvrtc, _toolchain
+from xqa import _C
+from xqa._jit import nvrtc, toolchain
 
-NVRTC_12, NVRTC_13 = _nvrtc.installed_libraries(12)[:1], _nvrtc.installed_libraries(13)[:1]
+NVRTC_12, NVRTC_13 = nvrtc.installed_libraries(12)[:1], nvrtc.installed_libraries(13)[:1]
 
 
-def outcomes(nvrtc=None, cubins=_toolchain.CUBIN_DIR):
+def outcomes(nvrtc=None, cubins=toolchain.CUBIN_DIR):
     """The ramp's value or the refusal, from the precompiled kernels and from the JIT."""
-    libraries = _toolchain.nvrtc_candidates() if nvrtc is None else nvrtc
-    _C.set_toolchain(cubins, _toolchain.SOURCE_DIR, libraries, _toolchain._log)
+    libraries = toolchain.nvrtc_candidates() if nvrtc is None else nvrtc
+    _C.set_toolchain(cubins, toolchain.SOURCE_DIR, libraries, toolchain._log)
     results = []
     for impl in ("precompiled", "jit"):
         explanation = xqa.explain(*ramp_inputs([5]), impl=impl)
@@ -82,7 +83,7 @@ def test_a_cuda_12_driver_is_served_by_nvrtc_12(tmp_path):
 
 @pytest.mark.parametrize(("torch_cuda", "major"), [("12.4", "12"), ("13.0", "13"), (None, "13")])
 def test_the_nvrtc_of_torchs_cuda_version_comes_first(torch_cuda, major):
-    assert _nvrtc.candidates(torch_cuda)[0].endswith(f"libnvrtc.so.{major}")
+    assert nvrtc.candidates(torch_cuda)[0].endswith(f"libnvrtc.so.{major}")
 
 
 def test_without_nvrtc_the_precompiled_kernels_serve():
@@ -95,14 +96,14 @@ def test_without_cubins_or_a_compiler_on_the_path_the_jit_serves(tmp_path):
     broken = tmp_path / "libnvrtc.so.13"
     broken.write_text("not a library")
     env = {**simulated(), "XQA_CACHE_DIR": tmp_path, "PATH": ""}
-    precompiled, jit = run_isolated(outcomes, [str(broken), _nvrtc.best()], tmp_path, env=env)
+    precompiled, jit = run_isolated(outcomes, [str(broken), nvrtc.best()], tmp_path, env=env)
     assert "this build has no precompiled kernels" in precompiled
     assert jit == 2.0
 
 
 def test_a_damaged_shipped_cubin_is_never_loaded(tmp_path):
-    shutil.copy(_toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
-    for cubin in _toolchain.CUBIN_DIR.glob("*.sm_80.*"):
+    shutil.copy(toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
+    for cubin in toolchain.CUBIN_DIR.glob("*.sm_80.*"):
         (tmp_path / cubin.name).write_bytes(cubin.read_bytes()[:-1])
     precompiled, _ = run_isolated(outcomes, [], tmp_path, env=simulated())
     assert "is damaged: reinstall xqa" in precompiled
@@ -140,14 +141,14 @@ def refuse_a_target(cubins):
     target = Target("precompiled")
     with pytest.raises(pytest.skip.Exception, match="not among the precompiled"):
         target.decode(*ramp_inputs([5], dim=24))
-    _C.set_toolchain(cubins, _toolchain.SOURCE_DIR, _toolchain.nvrtc_candidates(), _toolchain._log)
+    _C.set_toolchain(cubins, toolchain.SOURCE_DIR, toolchain.nvrtc_candidates(), toolchain._log)
     with pytest.raises((xqa.UnsupportedError, pytest.skip.Exception), match="not among the precompiled") as caught:
         target.decode(*ramp_inputs([5]))
     return caught.typename
 
 
 def test_the_tests_skip_a_kernel_that_does_not_ship_but_not_one_that_is_lost(tmp_path):
-    shutil.copy(_toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
+    shutil.copy(toolchain.CUBIN_DIR / "nvrtc-version", tmp_path)
     assert run_isolated(refuse_a_target, tmp_path, env=simulated()) == "UnsupportedError"
 
 
@@ -188,7 +189,7 @@ else:
 def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_path):
     installed = Path(_C.__file__).parent
     shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
-    code = "import xqa.compat, support.ramp as r; print(xqa._api.__file__, xqa.compat.__file__, r.ramp('cpu'))"
+    code = "import xqa.compat, support.ramp as r; print(xqa._attention.__file__, xqa.compat.__file__, r.ramp('cpu'))"
     output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
     assert " ".join(output) == f"{installed / '_api.py'} {installed / 'compat' / '__init__.py'} 2.0"
 

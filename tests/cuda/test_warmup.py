@@ -15,7 +15,8 @@ from support.isolation import HAS_DRIVER, Log, run_isolated, simulated
 from support.ramp import ramp_inputs, value_of_each
 
 import xqa
-from xqa import _C, _cli, _warmup
+from xqa import _C, _cli
+from xqa._jit import warmup
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model's shapes are a guess")
 
@@ -69,7 +70,7 @@ def test_what_is_wrong_is_named(tmp_path, capsys, cache, text, flags, message):
 def test_a_cache_that_cannot_be_written_fails_the_warm_up(monkeypatch):
     monkeypatch.setenv("XQA_CACHE_DIR", "/proc/self/xqa")
     with pytest.raises(OSError, match="cannot write to /proc/self/xqa"):
-        _warmup._compile({"merge": _C.merge_spec(80)}, progress=False)
+        warmup._compile({"merge": _C.merge_spec(80)}, progress=False)
 
 
 def planned(*model, **options):
@@ -211,7 +212,7 @@ def test_a_warmed_model_compiles_nothing_from_a_copy_of_the_cache(tmp_path, cach
 def default_archs_and_info():
     with redirect_stdout(StringIO()) as output:
         assert _cli.main(["info"]) == 0
-    return _warmup._archs(None), output.getvalue()
+    return warmup._archs(None), output.getvalue()
 
 
 def test_info_and_the_default_architecture_come_from_the_driver(cache):

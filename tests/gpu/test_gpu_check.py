@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from xqa import _bench
+from xqa._cli import bench
 
 HERE = Path(__file__).resolve().parent
 STAND_IN = """#!/bin/bash
@@ -46,7 +46,7 @@ def test_it_builds_for_one_gpu_and_checks_and_times_the_default_first(tmp_path):
 
 def test_every_file_and_benchmark_flag_that_it_names_exists(tmp_path):
     parser = argparse.ArgumentParser()
-    _bench.add_arguments(parser)
+    bench.add_arguments(parser)
     calls = [shlex.split(call) for call in Run(tmp_path).calls]
     assert len([parser.parse_args(call[3:]) for call in calls if call[:3] == ["-m", "xqa", "bench"]]) == 7
     paths = {

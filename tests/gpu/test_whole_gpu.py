@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import xqa
-from xqa._bench.contenders import BLOCK_SIZE, decode_arguments
-from xqa._bench.formats import CACHES
-from xqa._bench.inputs import Inputs
-from xqa._bench.measure import TOLERANCE
-from xqa._bench.workloads import Workload
+from xqa._cli.bench.contenders import BLOCK_SIZE, decode_arguments
+from xqa._cli.bench.formats import CACHES
+from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.measure import TOLERANCE
+from xqa._cli.bench.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from support import Problem
 from support.formats import INT8_PER_TOKEN
 from support.isolation import run_isolated, simulated
 
-from xqa import _C, _toolchain
+from xqa import _C
+from xqa._jit import toolchain
 
 SYNCHRONISATION = re.compile(
     r"\b("
@@ -45,7 +46,7 @@ PROBLEMS = {
 
 
 def sites():
-    for path in sorted((_toolchain.SOURCE_DIR / "kernels").glob("*.cuh")):
+    for path in sorted((toolchain.SOURCE_DIR / "kernels").glob("*.cuh")):
         source = path.read_text()
         for match in SYNCHRONISATION.finditer(source):
             line = source.count("\n", 0, match.start()) + 1
@@ -53,7 +54,7 @@ def sites():
 
 
 def first_objection(sources, problems):
-    _C.set_toolchain(_toolchain.CUBIN_DIR, sources, _toolchain.nvrtc_candidates(), _toolchain._log)
+    _C.set_toolchain(toolchain.CUBIN_DIR, sources, toolchain.nvrtc_candidates(), toolchain._log)
     try:
         for fields in problems:
             Problem(**fields).check("jit")
@@ -70,13 +71,13 @@ def simulate(sources, kernel, problems):
 
 @pytest.mark.parametrize("name", ["append.cuh", "merge.cuh", "hopper.cuh", "wgmma_attention.cuh", "the rest"])
 def test_the_kernels_as_they_are_pass(name):
-    assert simulate(_toolchain.SOURCE_DIR, *PROBLEMS[name]) is None
+    assert simulate(toolchain.SOURCE_DIR, *PROBLEMS[name]) is None
 
 
 @pytest.mark.parametrize("name, span", list(sites()))
 def test_without_it_the_launch_fails(tmp_path, name, span):
     for folder in ("kernels", "common"):
-        shutil.copytree(_toolchain.SOURCE_DIR / folder, tmp_path / folder)
+        shutil.copytree(toolchain.SOURCE_DIR / folder, tmp_path / folder)
     path = tmp_path / "kernels" / name
     source = path.read_text()
     path.write_text(source[: span[0]] + source[span[1] :])

@@ -10,8 +10,9 @@ from support import Target, assert_means, ramp_cache, zero_queries
 from support.formats import bits
 
 import xqa
-from xqa import _execute, _torch_impl
-from xqa._api import call_of
+from xqa import _reference
+from xqa._attention import call_of
+from xqa._dispatch import execute
 
 LENGTHS = [3, 21, 5]
 
@@ -84,7 +85,7 @@ def assert_raises_untouched(target, arguments, text):
 def lenient(target, monkeypatch):
     """A target that gives NaN. The PyTorch implementation is made to run on the CPU as it does on a GPU."""
     if target == Target("torch"):
-        monkeypatch.setattr(_execute, "_run_torch", lambda call, native: _torch_impl.run(call))
+        monkeypatch.setattr(execute, "_run_torch", lambda call, native: _reference.run(call))
     elif not target.gives_nan:
         pytest.skip("the CPU implementation always raises")
     return target
@@ -123,7 +124,7 @@ def test_check_reads_only_the_indices_of_another_device():
     kv, q = ramp_cache([5]), zero_queries(1, device="meta")
     elsewhere = call_of(q, kv, torch.tensor([17]), {"out": q.clone(), "check": True})
     with pytest.raises(ValueError, match=r"seq_lens\[0\] is 17"):
-        _execute._run_torch(elsewhere | {"k_cache": kv.k.to("meta"), "v_cache": kv.v.to("meta")}, Mock())
+        execute._run_torch(elsewhere | {"k_cache": kv.k.to("meta"), "v_cache": kv.v.to("meta")}, Mock())
 
 
 def packed(target, offsets, **options):

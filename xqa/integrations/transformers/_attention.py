@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_torchdynamo_exporting
 
 import xqa
-from xqa._torch_private import has_amx, has_amx_for_fp16
+from xqa._torch.private import has_amx, has_amx_for_fp16
 
 from . import _masks
 from ._batching import SCHEDULER_KEYWORDS, Packed

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from xqa._torch_private import pytree
+from xqa._torch.private import pytree
 
 from ._cache import XQACache
 from ._layer import InPlace, adopt

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xqa._torch_private import has_hooks
+from xqa._torch.private import has_hooks
 
 from ._lazy import Part, Place, dense, lazy
 

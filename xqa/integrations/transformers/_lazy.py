@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa._torch_private import make_wrapper_subclass, no_torch_function, pytree, writes_first_argument
+from xqa._torch.private import make_wrapper_subclass, no_torch_function, pytree, writes_first_argument
 
 Part = Literal["k", "v"]
 PARTS: tuple[Part, Part] = ("k", "v")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from xqa._torch_private import assert_async
+from xqa._torch.private import assert_async
 
 Visibility = dict[str, Any]  # `seq_lens`, and the options of `xqa.decode_attention` that hide tokens
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa._torch_private import has_other_views
+from xqa._torch.private import has_other_views
 
 from ._lazy import PARTS, Part, Place, lazy
 

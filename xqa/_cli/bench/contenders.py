@@ -1,0 +1,143 @@
+"""What is timed: xqa on each cache, and the form that peers take too."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import xqa
+from xqa import _C
+from xqa._cli.bench.formats import Cache, Format
+from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.workloads import Workload
+
+BLOCK_SIZE = 16
+SPIN_SECONDS = 0.02
+
+# Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
+RING = {"stages": (2, 3, 4, 6, 8), "tile_tokens": (16, 32, 64, 128), "blocks_per_sm": (1, 2)}
+TUNINGS = [dict(zip(RING, values, strict=True)) for values in product(*RING.values())]
+TUNINGS += [{"shortest_run": tiles} for tiles in (1, 2, 4, 8, 16, 32, 64)]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One step over a cache of its own."""
+
+    call: Callable[[], Any]
+    result: Callable[..., Tensor] = lambda out: out  # from what `call` returns to `q`'s order, outside the timing
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    library: str
+    variant: str
+    format: Format
+    prepare: Callable[..., Prepared]
+    enters: Callable[[Workload], bool] = lambda work: True
+    setting: Callable[[], AbstractContextManager] = nullcontext  # in force around its calls
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}, {self.variant}"
+
+
+def offering(*features: str) -> Callable[[Workload], bool]:
+    return lambda work: work.features <= set(features)
+
+
+def only_for(feature: str, *others: str) -> Callable[[Workload], bool]:
+    return lambda work: feature in work.features and offering(feature, *others)(work)
+
+
+@contextmanager
+def with_own_threads() -> Iterator[None]:
+    """Threads spin for a while after their work, and would take the cores from those of another pool."""
+    time.sleep(SPIN_SECONDS)
+    yield
+    time.sleep(SPIN_SECONDS)
+
+
+def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, Tensor], dict[str, Any]]:
+    """The workload as a call of `decode_attention`."""
+    work, format = inputs.workload, cache.format or inputs.wide
+    kv = inputs.paged(format, cache.layout, BLOCK_SIZE) if cache.paged else inputs.linear(format)
+    q, options = inputs.q, dict[str, Any](window=work.window, chunk=work.chunk)
+    if "mixed" in work.features:
+        options |= {"cu_seqlens_q": inputs.cu_seqlens_q, "max_q_len": max(work.q_lens)}
+    else:
+        q = pad(inputs.queries(), (0, 0) * 3 + (0, work.padding))
+    if work.padding and isinstance(kv, xqa.KVBlockArray):
+        kv = copy(kv)
+        kv.block_table = pad(kv.block_table, (0, 0, 0, work.padding))
+    if work.listed:
+        options["token_indices"] = inputs.token_lists()[:, None].expand(*q.shape[:2], -1)
+    if work.shared_prefix and work.declares_prefix:
+        options["shared_prefix"] = work.shared_prefix
+    if format.rotary:
+        options["qv"], q = q.split([work.out_dim, format.rotary], dim=-1)
+    return (q, kv, pad(inputs.seq_lens, (0, work.padding))), options
+
+
+def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
+    """`choice` is of an implementation and a kernel type."""
+    (q, kv, seq_lens), options = decode_arguments(inputs, cache)
+    options |= choice
+    attend = partial(xqa.decode_attention, q, kv, seq_lens, **options)
+    if inputs.workload.appends:
+        k, v = (each.unflatten(0, q.shape[:2]) for each in inputs.new_tokens())
+        return Prepared(partial(xqa.append_kv, kv, k, v, seq_lens, **choice), lambda _: attend())
+    return Prepared(attend, kernel=xqa.explain(q, kv, seq_lens, **options).kernel)
+
+
+def is_deepseek(work: Workload) -> bool:
+    return work.latent and (work.dim, work.out_dim) == (576, 512) and not work.appends
+
+
+def xqa_contender(cache: Cache, dtype: torch.dtype, impl: str = "auto") -> Contender:
+    format = cache.format or Format(dtype)
+    return Contender(
+        "xqa",
+        cache.variant,
+        format,
+        partial(prepare_xqa, cache=cache, impl=impl),
+        lambda work: not format.rotary or (is_deepseek(work) and dtype.itemsize == 2),
+    )
+
+
+@contextmanager
+def tuned(**tuning: int) -> Iterator[None]:
+    _C.set_tuning(**tuning)
+    try:
+        yield
+    finally:
+        _C.set_tuning()
+
+
+def with_kernel(contender: Contender, kernel_type: str, **tuning: int) -> Contender:
+    return replace(
+        contender,
+        variant=" ".join([contender.variant, kernel_type, *(f"{name}={value}" for name, value in tuning.items())]),
+        prepare=partial(contender.prepare, **({} if kernel_type == "auto" else {"kernel_type": kernel_type})),
+        enters=lambda work: contender.enters(work) and not work.appends,
+        setting=partial(tuned, **tuning),
+    )
+
+
+def sweep_contenders(cache: Cache, dtype: torch.dtype, kernel_types: Iterable[str]) -> list[Contender]:
+    """Each type as it ships, and then with each tuning, which only the JIT takes."""
+    shipped, compiled = xqa_contender(cache, dtype), xqa_contender(cache, dtype, "jit")
+    return [
+        with_kernel(compiled if tuning else shipped, kernel_type, **tuning)
+        for kernel_type in kernel_types
+        for tuning in [{}, *TUNINGS]
+    ]

@@ -1,0 +1,54 @@
+"""Other libraries' attention, each in the layouts that suit it. Reports keep a library's fastest."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import torch
+
+from xqa._cli.bench.contenders import Contender
+from xqa._cli.bench.peers import flash, flashinfer, ggml, onnxruntime, openvino, sdpa, vllm
+
+# For each device: a module that may be installed, and what makes contenders of it.
+OPTIONAL: dict[str, dict[str, Callable[[ModuleType, torch.dtype], Iterator[Contender]]]] = {
+    "cpu": {
+        "vllm._custom_ops": vllm.contenders,
+        "openvino": openvino.contenders,
+        "onnxruntime": onnxruntime.contenders,
+        "ggml": ggml.contenders,
+    },
+    "cuda": {
+        "flashinfer.decode": flashinfer.contenders,
+        "flash_attn": flash.attention_2,
+        "flash_attn_interface": flash.attention_3,
+        "flash_mla": flash.mla,
+    },
+}
+# Without these vLLM and ONNX Runtime contact outside addresses.
+OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+def optional_module(name: str) -> ModuleType | None:
+    os.environ.update(OFFLINE)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]  # importing it sends telemetry
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # a broken install raises whatever it likes
+        print(f"Leaving out {name}: {error}")
+        return None
+
+
+def peers_on(device: torch.device, dtype: torch.dtype, optional: bool = True) -> Iterator[Contender]:
+    yield from sdpa.contenders(device, dtype)
+    for name, contenders in OPTIONAL[device.type].items() if optional else ():
+        if module := optional_module(name):
+            yield from contenders(module, dtype)

@@ -1,0 +1,63 @@
+"""vLLM's CPU kernels."""
+
+import importlib
+from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
+
+import torch
+
+from xqa._cli.bench.contenders import Contender, Prepared, is_deepseek, offering
+from xqa._cli.bench.formats import FP8, Format
+from xqa._cli.bench.inputs import Inputs
+
+
+def prepare(inputs: Inputs, *, ops: ModuleType, format: Format, block_size: int) -> Prepared:
+    """Its cache is filled by its own kernel, and its schedule is made beforehand, as it is once per engine step."""
+    work, cache_dtype = inputs.workload, "fp8_e4m3" if format == FP8 else "auto"
+    backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
+    isa = backend._get_attn_isa(inputs.dtype, block_size, work.dim, cache_dtype)
+    stored = {"k_scale": format.scale, "v_scale": format.scale, "kv_cache_dtype": cache_dtype}
+
+    kv = inputs.paged(inputs.wide, "NHD", block_size)
+    shape = (len(kv.k), work.kv_heads, 2 * block_size, work.dim)
+    caches = torch.zeros(shape, dtype=torch.uint8 if format == FP8 else format.dtype).chunk(2, dim=2)
+    slots = torch.arange(len(kv.k) * block_size)
+    ops.cpu_attn_reshape_and_cache(kv.k.flatten(0, 1), kv.v.flatten(0, 1), *caches, slots, isa, **stored)
+
+    batch = {"seq_lens": inputs.seq_lens, "query_start_loc": inputs.cu_seqlens_q, "causal": True}
+    schedule = ops.cpu_attn_get_scheduler_metadata(
+        work.batch,
+        work.heads,
+        work.kv_heads,
+        work.dim,
+        dtype=inputs.dtype,
+        sliding_window_size=-1,
+        isa=isa,
+        enable_kv_split=True,
+        kv_cache_dtype=cache_dtype,
+        **batch,
+    )
+    out = torch.empty_like(inputs.q)
+    unused = {"alibi_slopes": None, "sliding_window": -1, "softcap": 0, "s_aux": None}
+    options = {"scale": work.dim**-0.5, "block_table": kv.block_table, "scheduler_metadata": schedule}
+    call = partial(ops.cpu_attention_with_kv_cache, inputs.q, *caches, out, **options, **batch, **stored, **unused)
+    return Prepared(call, lambda _: out)
+
+
+def prepare_latent(inputs: Inputs, *, ops: ModuleType) -> Prepared:
+    work, kv = inputs.workload, inputs.paged(inputs.wide, "NHD", 16)
+    out = inputs.q.new_empty(work.batch, work.heads, work.out_dim)
+    arguments = (out, inputs.q, kv.k[:, :, 0], work.dim**-0.5, kv.block_table, inputs.seq_lens)
+    return Prepared(partial(ops.mla_decode_kvcache_cpu, *arguments), lambda _: out)
+
+
+def contenders(ops: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+    for format, block_size in [(Format(dtype), 32), (Format(dtype), 128), (FP8, 128)]:
+        variant = f"blocks of {block_size}{' FP8' * (format == FP8)}"
+        paged = partial(prepare, ops=ops, format=format, block_size=block_size)
+        yield Contender("vLLM", variant, format, paged, offering("drafts", "mixed"))
+    latent = partial(prepare_latent, ops=ops)
+    yield Contender(
+        "vLLM", "latent", Format(dtype), latent, lambda work: offering("latent")(work) and is_deepseek(work)
+    )

@@ -1,0 +1,155 @@
+"""Runs a call on real tensors, below torch's dispatcher."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from xqa import _C, _reference
+from xqa._dispatch.call import CACHE_FIELDS, Call, empty_lse, empty_out, require_known_impl
+from xqa._torch import private
+
+CPU_KEY = -1
+_INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
+_LARGE = 1 << 20  # elements of q, beside whose attention a second check costs nothing
+
+
+def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
+    """What the core reads through DLPack where it can: address, dtype, shape, strides and device."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return 0, "nested" if tensor.is_nested else str(tensor.layout), (), (), CPU_KEY
+    if tensor.is_cpu or tensor.is_cuda:
+        address, device = tensor.data_ptr(), tensor.get_device()
+    else:
+        # Here a pointer may be a handle. The core only looks for overlaps, so a range of its own per storage serves.
+        storage = private.storage_id(tensor.untyped_storage()) // 16 % 2**24
+        address = (storage + 1 << 38) + int(tensor.storage_offset()) * tensor.element_size()
+        device = CPU_KEY - 1 - abs(hash(tensor.device)) % 2**32
+    return address, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), device
+
+
+reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
+
+
+def can_skip_dispatcher(call: Call) -> bool:
+    """Whether nothing that traces, transforms or differentiates torch ops could tell."""
+    return (
+        not torch.compiler.is_compiling()
+        and not private.are_ops_observed()
+        and reader.is_plain(call, torch.is_grad_enabled())
+        and not call["k_cache"].is_meta
+    )
+
+
+def is_slowed_by_default_device(call: Call) -> bool:
+    """`torch.set_default_device` sends every tensor method through Python, though nothing here uses the default."""
+    if not private.is_default_device_the_only_mode():
+        return False
+    with private.without_torch_function():
+        return reader.is_plain(call, False)
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
+
+
+@cache
+def runner_of(device_key: int) -> _C.DecoderXQARunner:
+    return _C.DecoderXQARunner(device_key)
+
+
+@cache
+def implementation(device_key: int, impl: str) -> _C.DecoderXQAImpl:
+    return runner_of(device_key).impl(_C.ImplType.__members__[impl])
+
+
+def execute(call: Call) -> None:
+    """Fills the call's `out` and `lse`, and writes its `k` and `v` to the cache."""
+    impl = call.get("impl", "auto")
+    require_known_impl(impl)
+    native = reader.read(call)
+    if impl == "torch":
+        _run_torch(call, native)
+        return
+    try:
+        _run_kernels(call, native, impl)
+    except _C.UnsupportedError as error:
+        if impl != "auto" or obstacle_to_torch(call):
+            raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
+        _warn_once(str(error))
+        _run_torch(call, native)
+
+
+def check_if_large(call: Call) -> None:
+    """Comes before allocating results, which a broadcast view past the limits would make enormous."""
+    q, values = call["q"], call["v_cache"].shape
+    if not 0 < q.numel() < _LARGE or (values and values[-1] > _C.MAX_VALUE_DIM):
+        reader.read(call).check_arguments()
+
+
+def execute_into_new(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Adds to the call the outputs that it lacks, and returns them filled."""
+    check_if_large(call)
+    if call.get("out") is None:
+        call["out"] = empty_out(call["q"], call["v_cache"])
+    if return_lse:
+        call["lse"] = empty_lse(call["q"])
+    execute(call)
+    return call["out"], call.get("lse")
+
+
+def mark_written(call: Call, out: Tensor | None) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if call.get("k") is not None:
+        increment_version([call[name] for name in CACHE_FIELDS if call.get(name) is not None])
+    if out is not None:
+        increment_version(out)
+
+
+def _run_kernels(call: Call, native: _C.NativeCall, impl: str) -> None:
+    cache = call["k_cache"]
+    if cache.is_cpu:
+        device, stream, allocate = CPU_KEY, 0, None
+    elif has_kernels(cache):
+        device = cache.get_device()
+        stream = private.current_raw_stream(device)
+
+        def allocate(size: int) -> Tensor:
+            return cache.new_empty(size, dtype=torch.uint8)
+    else:
+        native.check_arguments()
+        raise _C.UnsupportedError(no_kernels_reason(cache))
+    target = runner_of(device) if impl == "auto" else implementation(device, impl)
+    target.run(native, torch.get_num_threads(), stream, allocate)
+
+
+def no_kernels_reason(tensor: Tensor) -> str:
+    return f"xqa has no kernels for {'ROCm' if tensor.is_cuda else tensor.device.type} devices"
+
+
+def obstacle_to_torch(call: Call) -> str:
+    return "" if call.get("kernel_type") is None else "kernel_type names a CUDA kernel"
+
+
+def _run_torch(call: Call, native: _C.NativeCall) -> None:
+    native.check_arguments()
+    if obstacle := obstacle_to_torch(call):
+        raise _C.UnsupportedError(f"impl='torch' cannot serve this call: {obstacle}")
+    if call["k_cache"].is_cpu:
+        reader.check_indices(call)
+    elif call.get("check"):
+        indices = {name: x.cpu() for name, x in call.items() if isinstance(x, Tensor) and x.dtype in _INDEX_DTYPES}
+        reader.check_indices(call | indices)
+    _reference.run(call)
+
+
+_warned = False
+
+
+def _warn_once(reason: str) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=6)

@@ -1,0 +1,78 @@
+"""Which implementation and kernel a call would run, and why not the others."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xqa import _C
+from xqa._attention import call_of
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
+from xqa._dispatch import dlpack
+from xqa._dispatch.call import IMPLS, Call, empty_out, require_known_impl
+from xqa._dispatch.execute import (
+    check_if_large,
+    has_kernels,
+    implementation,
+    no_kernels_reason,
+    obstacle_to_torch,
+    reader,
+    runner_of,
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`impl` and `kernel` are None if the implementation asked for cannot serve.
+
+    `reasons` says why each other implementation does not run, and `note` why another kernel was passed over.
+    """
+
+    impl: str | None
+    kernel: str | None
+    reasons: dict[str, str]
+    note: str = ""
+
+    def __str__(self) -> str:
+        chosen = f"{self.impl}: runs {self.kernel}" if self.impl else "nothing can run this call"
+        note = f" ({self.note})" if self.note else ""
+        return "\n".join([chosen + note, *(f"  not {impl}: {reason}" for impl, reason in self.reasons.items())])
+
+
+def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Explanation:
+    """Takes the arguments of `decode_attention`. Compiles, launches and writes nothing, and reads no tensor."""
+    call = _call_of(q, kv, seq_lens, options)
+    native = reader.read(call)
+    native.check_arguments()
+
+    verdicts = _verdicts(call, native)
+    chosen = next((impl for impl, (kernel, _) in verdicts.items() if kernel is not None), None)
+    kernel, note = verdicts.pop(chosen) if chosen else (None, "")
+    return Explanation(chosen, kernel, {impl: reason for impl, (_, reason) in verdicts.items()}, note)
+
+
+def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
+    options.pop("return_lse", None)  # no kernel depends on it
+    call = dlpack.call_to_torch({"impl": "auto"} | call_of(require_array("q", q), kv, seq_lens, options))
+    require_known_impl(call["impl"])
+    check_if_large(call)
+    return call if call.get("out") is not None else call | {"out": empty_out(call["q"], call["v_cache"])}
+
+
+def _verdicts(call: Call, native: _C.NativeCall) -> dict[str, tuple[str | None, str]]:
+    """For each implementation, its kernel and a note, or None and the reason. The core makes the choice."""
+    cache, wanted = call["k_cache"], call["impl"]
+    verdicts: dict[str, tuple[str | None, str]] = dict.fromkeys(IMPLS[1:], (None, f"impl={wanted!r} was asked for"))
+    asked = [impl for impl in _C.ImplType.__members__ if wanted in ("auto", impl)]
+    if not has_kernels(cache):
+        verdicts |= dict.fromkeys(asked, (None, no_kernels_reason(cache)))
+    elif asked:
+        key = cache.get_device()
+        answers = (
+            runner_of(key).explain(native) if wanted == "auto" else [implementation(key, wanted).should_use(native)]
+        )
+        for impl, answer in zip(asked, answers, strict=True):
+            verdicts[impl] = answer.kernel if answer.usable else None, answer.reason
+    if wanted in ("auto", "torch"):
+        served = next((impl for impl in asked if verdicts[impl][0] is not None), None)
+        reason = f"{served} comes first" if served else obstacle_to_torch(call)
+        verdicts["torch"] = None if reason else "plain PyTorch", reason
+    return verdicts

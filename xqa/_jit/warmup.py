@@ -1,0 +1,249 @@
+"""Compiles a model's CUDA kernels into the JIT cache ahead of time."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+
+import torch
+
+from xqa import _C
+from xqa._jit.model_config import Config, LayerShape, read_model
+from xqa._jit.sample_calls import FEATURES, Storage, calls_of
+
+DType = torch.dtype | str
+
+_SIXTEEN_BIT = ("bfloat16", "float16")
+_NARROW = ("float8_e4m3fn", "float8_e5m2", "int8", "float4_e2m1fn_x2")
+_SCALES = ("float32", "float8_e4m3fn", "float8_e8m0fnu")
+_SPELLINGS = {
+    "bfloat16": ("bf16",),
+    "float16": ("fp16", "half"),
+    "float32": ("fp32",),
+    "float8_e4m3fn": ("fp8", "fp8_e4m3", "e4m3"),
+    "float8_e5m2": ("fp8_e5m2", "e5m2"),
+    "float8_e8m0fnu": ("e8m0",),
+    "float4_e2m1fn_x2": ("fp4", "nvfp4", "mxfp4"),
+}
+# Formats that bring their token scales: the type and the group.
+_OWN_SCALES = {"nvfp4": ("e4m3", 16), "mxfp4": ("e8m0", 32)}
+
+
+def warmup(
+    model: str | os.PathLike[str] | Config | None = None,
+    *,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    value_dim: int | None = None,
+    softcap: bool = False,
+    alibi: bool = False,
+    arch: int | str | Iterable[int | str] | None = None,
+    dtype: DType | None = None,
+    cache_dtype: DType | None = None,
+    value_cache_dtype: DType | None = None,
+    token_scale_dtype: DType | None = None,
+    token_scale_group: int | None = None,
+    features: str | Iterable[str] = (),
+    draft_len: int = 0,
+    tensor_parallel_size: int = 1,
+    progress: bool = False,
+    dry_run: bool = False,
+) -> dict[str, bool]:
+    """Compiles every CUDA kernel that a model can need into the JIT cache. With `arch` it needs no GPU.
+
+    Args:
+        model: A Hugging Face model name, a `config.json` or its folder, or the parsed config. Or give `heads`,
+            `head_dim` and, where they apply, `kv_heads`, `value_dim`, `softcap` and `alibi`.
+        arch: One or more architectures, such as `"sm_90"`. The default is this machine's GPUs'; with none,
+            there is nothing to do.
+        dtype: The queries': float16 or bfloat16. The default is the model's, or both if it is neither.
+        cache_dtype: `"fp8"`, `"fp8_e5m2"`, `"int8"`, `"fp4"`, `"nvfp4"` or `"mxfp4"`. The default is `dtype`.
+        value_cache_dtype: The values', where it is not the keys'.
+        token_scale_dtype: `"fp32"`, `"e4m3"` or `"e8m0"`, if keys and values of 8 or 4 bits have token scales.
+        token_scale_group: The channels that share a token scale. The default is the whole head.
+        features: What every call uses, of "alibi", "channel_scales", "chunk", "fp8_out", "inline_scales", "latent",
+            "non_causal", "qv", "shared_prefix", "softcap" and "token_indices". A config's own need not be named.
+        draft_len: Covers a `draft_mask` over this many draft tokens or fewer, and the token before them. Causal
+            queries of any length are always covered.
+        tensor_parallel_size: The number of devices that the heads are split between.
+        progress: Draws a progress bar on stderr.
+        dry_run: Only names the kernels, and compiles none.
+
+    Returns:
+        For each kernel's name, whether it was compiled now rather than found in the cache.
+    """
+    _require_count("draft_len", draft_len, minimum=0)
+    _require_count("tensor_parallel_size", tensor_parallel_size)
+    archs = _archs(arch)
+    if not archs:
+        return {}
+    named = _words(features) + ["softcap"] * bool(softcap) + ["alibi"] * bool(alibi)
+    if model is None:
+        layers, model_dtype = [_explicit_layer(heads, kv_heads, head_dim, value_dim)], None
+    elif softcap or alibi or any(size is not None for size in (heads, kv_heads, head_dim, value_dim)):
+        raise ValueError("give either a model or explicit shapes, not both")
+    else:
+        shape = read_model(model)
+        layers, model_dtype = list(shape.layers), shape.dtype
+
+    sides = {"cache_dtype": cache_dtype, "value_cache_dtype": value_cache_dtype or cache_dtype}
+    formats = [
+        (query, *_storages(query, sides, token_scale_dtype, token_scale_group))
+        for query in _query_dtypes(dtype, [*sides.values(), model_dtype])
+    ]
+    layers = [_shard(_with_features(layer, named), tensor_parallel_size) for layer in layers]
+    specs = _specs(layers, formats, archs, draft_len)
+    return dict.fromkeys(specs, False) if dry_run else _compile(specs, progress)
+
+
+def _specs(
+    layers: list[LayerShape], formats: list[tuple[torch.dtype, Storage, Storage]], archs: list[int], draft_len: int
+) -> dict[str, _C.KernelSpec]:
+    """A layer that no kernel serves is named and left out, unless every layer is such."""
+    specs: dict[str, _C.KernelSpec] = {}
+    refusals = {}
+    for layer in dict.fromkeys(layers):
+        try:
+            for types in formats:
+                specs |= {repr(spec): spec for spec in _C.kernels_for(list(calls_of(layer, *types, draft_len)), archs)}
+        except (ValueError, _C.UnsupportedError) as error:
+            shape = (
+                f"{layer.heads} heads on {layer.kv_heads} KV heads of {layer.head_dim} and {layer.value_dim} channels"
+            )
+            refusals[shape] = type(error)(f"no CUDA kernel serves {shape}: {error}")
+    if not specs:
+        raise next(iter(refusals.values()))
+    for refusal in refusals.values():
+        warnings.warn(f"skipped a layer: {refusal}", stacklevel=3)
+    return specs
+
+
+def _require_count(name: str, value: int, minimum: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if not minimum <= value <= 65535:
+        raise ValueError(f"{name} must be from {minimum} to 65535, not {value}")
+
+
+def _explicit_layer(heads: int | None, kv_heads: int | None, head_dim: int | None, value_dim: int | None) -> LayerShape:
+    if heads is None or head_dim is None:
+        raise ValueError("give a model, or heads and head_dim")
+    kv_heads = heads if kv_heads is None else kv_heads
+    return LayerShape(heads, kv_heads, head_dim, head_dim if value_dim is None else value_dim)
+
+
+def _words(given: object) -> list[str]:
+    """Of one value or several, each of which may be a list in a string."""
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [word for value in values for word in re.split(r"[,;\s]+", str(value)) if word]
+
+
+def _with_features(layer: LayerShape, features: list[str]) -> LayerShape:
+    if unknown := [name for name in features if name not in FEATURES]:
+        raise ValueError(f"features must be among {', '.join(FEATURES)}, not {unknown[0]!r}")
+    if "qv" in features and layer.values_in_keys and layer.head_dim > layer.value_dim:  # the rotary part is kept apart
+        layer = replace(layer, head_dim=layer.head_dim - layer.value_dim, values_in_keys=False)
+    return replace(
+        layer, values_in_keys=layer.values_in_keys or "latent" in features, features=(*layer.features, *features)
+    )
+
+
+def _shard(layer: LayerShape, devices: int) -> LayerShape:
+    """One device's heads. KV heads are replicated when there are fewer of them than devices."""
+    _require_count("heads", layer.heads)
+    _require_count("kv_heads", layer.kv_heads)
+    _require_count("head_dim", layer.head_dim)
+    _require_count("value_dim", layer.value_dim)
+    if layer.heads % layer.kv_heads:
+        raise ValueError(f"{layer.heads} heads are not a multiple of {layer.kv_heads} kv_heads")
+    if layer.heads % devices or (layer.kv_heads % devices and devices % layer.kv_heads):
+        raise ValueError(
+            f"tensor_parallel_size {devices} does not split {layer.heads} heads and {layer.kv_heads} kv_heads evenly"
+        )
+    return replace(layer, heads=layer.heads // devices, kv_heads=max(layer.kv_heads // devices, 1))
+
+
+def _archs(arch: int | str | Iterable[int | str] | None) -> list[int]:
+    if arch is None:
+        return [_parse_arch(str(device_arch)) for _, device_arch, _ in _C.cuda_devices()]
+    return [_parse_arch(name) for name in _words(arch) or [""]]
+
+
+def _parse_arch(name: str) -> int:
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", name.lower())
+    if match is None:
+        raise ValueError(f"arch must look like sm_90, 90 or 9.0, not {name!r}")
+    arch = int(match[1] + match[2])
+    if arch < 80:
+        raise ValueError(f"arch must be sm_80 or newer, not {name}")
+    return arch
+
+
+def _dtype_name(dtype: DType | None) -> str:
+    name = str(dtype).lower().removeprefix("torch.")
+    return next((full for full, spellings in _SPELLINGS.items() if name in spellings), name)
+
+
+def _dtype(argument: str, dtype: DType, allowed: tuple[str, ...]) -> torch.dtype:
+    name = _dtype_name(dtype)
+    if name not in allowed:
+        raise ValueError(f"{argument} must be {' or '.join(allowed)}, not {dtype}")
+    if not hasattr(torch, name):
+        raise ValueError(f"{argument} is {name}, which torch {torch.__version__} lacks")
+    return getattr(torch, name)
+
+
+def _query_dtypes(dtype: DType | None, hints: list[DType | None]) -> list[torch.dtype]:
+    hinted = [name for name in map(_dtype_name, hints) if name in _SIXTEEN_BIT][:1]
+    return [_dtype("dtype", each, _SIXTEEN_BIT) for each in ([dtype] if dtype else hinted or _SIXTEEN_BIT)]
+
+
+def _storages(
+    query: torch.dtype, sides: dict[str, DType | None], scale_dtype: DType | None, group: int | None
+) -> tuple[Storage, Storage]:
+    if group is not None:
+        _require_count("token_scale_group", group)
+    storages = []
+    for argument, given in sides.items():
+        dtype = _dtype(argument, given or query, (_dtype_name(query), *_NARROW))
+        own_dtype, own_group = _OWN_SCALES.get(str(given).lower(), (None, None))
+        scales = (scale_dtype or own_dtype) if dtype != query else None
+        storages.append(
+            Storage(dtype, _dtype("token_scale_dtype", scales, _SCALES), group or own_group)
+            if scales
+            else Storage(dtype)
+        )
+    keys, values = storages
+    if (scale_dtype or group) and not (keys.scale_dtype or values.scale_dtype):
+        raise ValueError("token scales need a token_scale_dtype, and a cache_dtype of 8 or 4 bits")
+    return keys, values
+
+
+def _compile(specs: dict[str, _C.KernelSpec], progress: bool) -> dict[str, bool]:
+    def compile_one(spec: _C.KernelSpec) -> bool:
+        result = _C.jit_compile(spec)
+        if result.not_stored:
+            raise OSError(f"the JIT cache cannot keep the kernels: {result.not_stored}")
+        return result.compiled
+
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+    try:
+        jobs = {name: pool.submit(compile_one, spec) for name, spec in specs.items()}
+        for done, job in enumerate(as_completed(jobs.values()), 1):
+            job.result()
+            if progress:
+                _draw_progress(done, len(jobs))
+        return {name: job.result() for name, job in jobs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _draw_progress(done: int, total: int) -> None:
+    """Redraws one line on a terminal, and adds a line in a build log."""
+    bar = "#" * (30 * done // total)
+    end = "\r" if sys.stderr.isatty() and done < total else "\n"
+    print(f"[{bar:<30}] {done}/{total} kernels", end=end, file=sys.stderr, flush=True)

@@ -1,0 +1,73 @@
+"""Where each token is stored, and how its keys and values are read and written."""
+
+import torch
+from torch import Tensor
+
+from xqa._dispatch.call import channels_of
+from xqa._reference.arguments import MAX_TOKENS, Arguments, scale_tensor
+from xqa._reference.formats import choose_scales, indexable, narrowed, widened, with_scales
+
+
+class CacheTensor:
+    """The keys or the values. Real value = stored x token scale x `factor`, which is `[kv_heads or 1, dim or 1]`."""
+
+    def __init__(self, stored: Tensor, token_scales: Tensor | None, factor: Tensor, layout: str) -> None:
+        def by_slot(tensor: Tensor) -> Tensor:
+            return tensor.transpose(1, 2) if layout == "HND" else tensor
+
+        self.stored = by_slot(stored)
+        self.token_scales = None if token_scales is None else by_slot(token_scales)
+        self.factor = factor if factor.dim() == 2 else factor.reshape(-1, 1)
+        self.dim = channels_of(stored)
+
+    def read(self, row: Tensor, slot: Tensor, head: Tensor) -> Tensor:
+        """As float32, without the factor."""
+
+        def gather(source: Tensor) -> Tensor:
+            return indexable(source)[row, slot, head].view(source.dtype)
+
+        values = widened(gather(self.stored))
+        return values if self.token_scales is None else with_scales(values, gather(self.token_scales))
+
+    def write(self, row: Tensor, slot: Tensor, values: Tensor, *, only_if: Tensor) -> None:
+        """`values` are real, float32 `[tokens, kv_heads, dim]`."""
+
+        def scatter(target: Tensor, source: Tensor) -> None:
+            target = indexable(target)
+            target[row, slot] = torch.where(only_if, indexable(source), target[row, slot])
+
+        values = values / self.factor
+        if self.token_scales is not None:
+            values, scales = choose_scales(values, self.stored.dtype, self.token_scales)
+            scatter(self.token_scales, scales)
+        scatter(self.stored, narrowed(values, self.stored.dtype))
+
+
+class Cache:
+    def __init__(self, call: Arguments) -> None:
+        k_factor = scale_tensor(call.k_scale, call.k_scales, call.k_cache.device)
+        v_factor = scale_tensor(call.v_scale, call.v_scales, call.k_cache.device)
+        self.k = CacheTensor(call.k_cache, call.k_token_scales, k_factor, call.layout)
+        self.v = CacheTensor(call.v_cache, call.v_token_scales, v_factor, call.layout)
+        self.rows, self.slots, self.heads, _ = self.k.stored.shape
+        self.block_table, self.indirection = call.block_table, call.cache_indirection
+        self.cyclic_from = None if call.cyclic_from is None else int(call.cyclic_from)
+        self.shared_prefix = int(call.shared_prefix or 0)
+        self.capacity = min(self.slots * (1 if self.block_table is None else self.block_table.shape[1]), MAX_TOKENS)
+        self.is_empty = self.rows == 0 or self.slots == 0
+
+    def locate(self, request: Tensor, token: Tensor, *, writing: bool = False) -> tuple[Tensor, Tensor]:
+        """The row, which may be out of range, and the slot. A beam writes to its own row."""
+        request = request.where(token >= self.shared_prefix, 0)
+        if self.cyclic_from is not None:
+            wrapped = self.cyclic_from + (token - self.cyclic_from) % (self.slots - self.cyclic_from)
+            token = torch.where(token < self.slots, token, wrapped)
+        token = token.clamp(0, self.capacity - 1)
+        if self.block_table is not None:
+            return self.block_table[request, token // self.slots].long(), token % self.slots
+        if self.indirection is not None and not writing:
+            return self.indirection[request, token].long(), token
+        return request, token
+
+    def has_row(self, row: Tensor) -> Tensor:
+        return (row >= 0) & (row < self.rows)

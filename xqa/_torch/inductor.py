@@ -1,0 +1,109 @@
+"""What it takes for torch.compile to write a view in place, and in the right place."""
+
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from xqa._dispatch.call import CACHE_FIELDS, E8M0
+from xqa._torch.private import base_of, has_storage, storage_id
+
+_pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
+
+
+class PoolView(NamedTuple):
+    """A tensor as a view of its whole buffer.
+
+    Inductor copies a graph input that is written while another input shares its buffer, as K and V or two layers often
+    do. So the graph is given the buffer alone, and takes the views itself.
+    """
+
+    pool: Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def view(self) -> Tensor:
+        return self.pool.as_strided(self.shape, self.strides, self.offset)
+
+
+class Pooled(NamedTuple):
+    """What a graph is given for each of a cache's CACHE_FIELDS: a PoolView, or None for the tensor itself.
+
+    A graph can write neither a buffer that it sees under two dtypes, nor E8M0. The views of such a cache are of bytes,
+    with an axis for each element's, and `dtypes` tells the op what they hold.
+    """
+
+    views: tuple[PoolView | None, ...]
+    dtypes: str | None = None
+
+
+_UNPOOLED = Pooled((None,) * len(CACHE_FIELDS))
+
+
+def find_pools(arrays: tuple[Any, ...]) -> Pooled:
+    if torch.compiler.is_compiling():
+        return _UNPOOLED
+    dtypes: dict[int, torch.dtype] = {}
+    sliced, needs_bytes = set(), False
+    for array in arrays:
+        if array is None:
+            continue
+        if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
+            return _UNPOOLED
+        storage, dtype = array.untyped_storage(), array.dtype
+        needs_bytes |= dtypes.setdefault(storage_id(storage), dtype) != dtype or dtype == E8M0
+        if array.nbytes != storage.nbytes():
+            sliced.add(storage_id(storage))
+    if needs_bytes:
+        views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
+        return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
+    if not sliced:
+        return _UNPOOLED
+    # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
+    return Pooled(tuple([_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays]))
+
+
+def from_bytes(view: Tensor, dtype: str) -> Tensor:
+    return view.view(getattr(torch, dtype)).squeeze(-1)
+
+
+def _buffer_of(tensor: Tensor) -> int:
+    return storage_id(tensor.untyped_storage())
+
+
+def _pool_view(tensor: Tensor) -> PoolView:
+    storage = tensor.untyped_storage()
+    size = storage.nbytes()
+    key = storage_id(storage), size, tensor.dtype
+    pool = _pools.get(key)
+    if pool is None:
+        pool = _pools[key] = tensor.as_strided((size // tensor.itemsize,), (1,), 0)
+    return PoolView(pool, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _keep_offset(view: Tensor) -> Tensor:
+    """Inductor reads a written view's symbolic offset as 0 (torch 2.13), but gets any expression of it right."""
+    offset = view.storage_offset()
+    if base_of(view) is view or not isinstance(offset, torch.SymInt):
+        return view
+    return view.as_strided(view.shape, view.stride(), offset % 2**62)
+
+
+def _require_plain_views(written: list[Tensor]) -> None:
+    """Inductor copies a slice whose dtype the graph changed, and can spoil a buffer in which it writes two."""
+    roots: dict[int, tuple[torch.dtype, Tensor | None]] = {}
+    for tensor in written:
+        root = None if tensor.is_inference() else base_of(tensor)
+        dtype, first_root = roots.setdefault(_buffer_of(tensor), (tensor.dtype, root))
+        if dtype != tensor.dtype or first_root is not root:
+            raise ValueError("a cache whose views change their buffer's dtype must be made outside torch.compile")
+
+
+# Ops, so that they run where the graph is functionalised: only there is a view one that the graph itself took.
+_library = torch.library.Library("xqa", "FRAGMENT")
+_library.define("_keep_offset(Tensor(a) view) -> Tensor(a)")
+_library.impl("_keep_offset", _keep_offset, "CompositeImplicitAutograd")
+_library.define("_require_plain_views(Tensor[] written) -> ()")
+_library.impl("_require_plain_views", _require_plain_views, "CompositeImplicitAutograd")
