@@ -42,6 +42,8 @@ class DecoderXQARunner:
 
 PRECOMPILED_ARCHS: list[int]
 MAX_VALUE_DIM: int
+MAX_TOKENS: int
+SCALE_GROUP_STEP: int
 
 class KernelSpec:
     name: str

@@ -9,6 +9,7 @@ from xqa._blocks import BlockManager, OutOfBlocksError
 from xqa._C import UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._dispatch.explain import Explanation, explain
+from xqa._formats import Encoded, KVFormat
 from xqa._jit import toolchain
 from xqa._jit.warmup import warmup
 from xqa._merge import merge_states
@@ -19,8 +20,10 @@ __version__ = "0.1.0"
 __all__ = [
     "BlockManager",
     "DecodeAttention",
+    "Encoded",
     "Explanation",
     "KVBlockArray",
+    "KVFormat",
     "KVLinearBuffer",
     "OutOfBlocksError",
     "Rope",

@@ -66,6 +66,8 @@ def decode_attention(
     cu_seqlens_q: Array | None = None,
     max_q_len: int | None = None,
     causal: bool = True,
+    lookahead: int | None = None,
+    mask: Array | None = None,
     draft_mask: Array | None = None,
     seq_starts: Array | None = None,
     scale: float | None = None,
@@ -98,6 +100,9 @@ def decode_attention(
         cu_seqlens_q: `[batch + 1]`, where each request's tokens begin in a packed `q`.
         max_q_len: A bound on any one request's tokens in a packed `q`.
         causal: If False, every query sees every token, and queries may outnumber tokens.
+        lookahead: With `causal=False`, how many later positions a query sees. By default all.
+        mask: In the form of `q`, with an entry for each token of the request in place of the channels. Any axis but
+            the last may be 1. Bool, where False hides; or a bias (float32, or as `q`), added after the softcap.
         draft_mask: Bool `[batch, q_len, q_len]`, which of this call's tokens each one sees. Default causal.
         seq_starts: `[batch]`; tokens before this one are left padding.
         scale: Of the logits. Default `1 / sqrt(dim)`, where `dim` includes that of `qv`.

@@ -36,7 +36,10 @@ Arguments argumentsOf(const Call& call, const char* tableName) {
   const bool appends = static_cast<bool>(params.k), appendsValues = appends && !call.problem.cache.valuesInKeys;
   return {{{"q", params.q},
            {"out", params.out, true},
-           {"lse", params.lse, true},
+           {"lse", params.lse, !params.scores},
+           {"scores", params.scores, true},
+           {"head_weights", params.headWeights},
+           {"mask", params.mask},
            {"kv.k", call.kv.k, appends},
            {"kv.v", call.kv.v, appendsValues},
            {"k_token_scales", call.kv.kTokenScales, appends},

@@ -26,7 +26,7 @@ struct Argument {
 };
 
 // Absent ones included.
-using Arguments = std::array<Argument, 25>;
+using Arguments = std::array<Argument, 28>;
 Arguments argumentsOf(const Call& call, const char* tableName);
 
 std::string shapeOf(const TensorView& tensor);

@@ -38,6 +38,12 @@ void checkLengths(const Problem& problem, const Request& request) {
     case Fault::kInsidePrefix:
       refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", but shared_prefix is ", cache.sharedPrefix,
              ", and the prefix must lie before each request's new tokens");
+    case Fault::kNoPrefix:
+      refuse("shared_prefix is ", cache.sharedPrefix, ", but request 0, from which it is read, has only ",
+             problem.seqLens.at(0), " tokens");
+    case Fault::kPastMask:
+      refuse("seq_lens[", index, "] is ", problem.seqLens.at(index), ", but mask has entries for only ",
+             problem.mask.length, " tokens");
   }
 }
 

@@ -41,10 +41,11 @@ const Call& Describer::run(Out out) {
   if (problem_.attends) {
     checkScalars(params_);
     describeQueries();
-    describeOutputs(out);
+    params_.scores || params_.headWeights ? describeScores() : describeOutputs(out);
     describeLogits();
     describeVisibility();
     describeTokenLists();
+    describeMask();
   } else {
     refuseAttentionOptions();
   }

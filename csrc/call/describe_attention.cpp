@@ -16,6 +16,7 @@ void checkScalars(const XQAParams& params) {
     refuse("window counts the query itself, so it must be at least 1, not ", *params.window);
   }
   if (params.chunk && *params.chunk < 1) refuse("chunk must be at least 1, not ", *params.chunk);
+  if (params.lookahead && *params.lookahead < 0) refuse("lookahead must not be negative, but is ", *params.lookahead);
   if (params.sinkTokens < 0) refuse("sink_tokens must not be negative, but is ", params.sinkTokens);
   if (params.sharedPrefix < 0) refuse("shared_prefix must not be negative, but is ", params.sharedPrefix);
 }
@@ -49,6 +50,32 @@ void Describer::describeOutputs(Out need) {
   problem_.lse = tokenTensor(lse, {problem_.heads}, "[..., heads]");
 }
 
+void Describer::describeScores() {
+  const auto forbid = [](const char* name, const auto& given) {
+    if (given) refuse(name, " does not go with scores");
+  };
+  forbid("out", params_.out);
+  forbid("out_scale", params_.outScale.tensor || params_.outScale.value != 1);
+  forbid("k", params_.k);
+  forbid("sinks", params_.sinks);
+  forbid("cyclic_from, under which a slot is no token's index,", cyclicFrom_);
+
+  const Argument scores{"scores", params_.scores}, weights{"head_weights", params_.headWeights},
+      lse{"lse", params_.lse};
+  if (weights.tensor) {
+    if (lse.tensor) refuse("head_weights asks for index scores, and lse for attention scores: give one of them");
+    problem_.scoring = Scoring::kIndex;
+    problem_.headWeightType = floatFormatOf(weights);
+    problem_.headWeights = tokenTensor(weights, {problem_.heads}, "[..., heads]");
+  } else {
+    problem_.scoring = Scoring::kAttention;
+    problem_.lse = tokenTensor(lse, {problem_.heads}, "[..., heads]");
+    requireType(lse, {DataType::kFloat32});
+  }
+  problem_.scores = tokenTensor(scores, {problem_.kvHeads, problem_.cache.capacity}, "[..., kv_heads, slots]");
+  requireType(scores, {DataType::kFloat32});
+}
+
 void Describer::describeLogits() {
   const double channels = problem_.dim + (params_.qv ? problem_.valueDim : 0);
   problem_.scale = static_cast<float>(params_.scale.value_or(1 / std::sqrt(channels)));
@@ -72,6 +99,8 @@ void Describer::describeVisibility() {
   problem_.sinkTokens = capped(params_.sinkTokens);
   problem_.chunk = capped(params_.chunk.value_or(0));
   problem_.seesLaterTokens = !params_.causal;
+  if (params_.causal && params_.lookahead) refuse("lookahead shows a query later tokens, so it needs causal=False");
+  problem_.lookahead = params_.causal ? 0 : capped(params_.lookahead.value_or(kMaxTokens));
   if (!params_.causal && params_.draftMask) {
     refuse("causal=False shows each query every new token, so it does not go with draft_mask");
   }
@@ -106,6 +135,29 @@ void Describer::describeTokenLists() {
   result.stride = byteStride(tensor, last);
 }
 
+void Describer::describeMask() {
+  const TensorView& given = params_.mask;
+  if (!given) return;
+  Mask& mask = problem_.mask;
+  mask.kind = given.dtype == DataType::kBool ? Mask::Kind::kBool : Mask::Kind::kBias;
+  if (mask.kind == Mask::Kind::kBias) {
+    if (given.dtype != DataType::kFloat32) requireSameType({"mask, unless it is bool or float32,", given}, leader());
+    mask.biasType = floatFormatOf({"mask", given});
+  }
+
+  const int64_t length = given.shape[std::max(given.rank - 1, 0)];
+  const TensorView full = perToken({problem_.heads, length});
+  TensorView broadcast = given;
+  for (int axis = 0; given.rank == full.rank && axis < full.rank - 1; ++axis) {
+    if (given.shape[axis] != 1) continue;
+    broadcast.shape[axis] = full.shape[axis];
+    broadcast.strides[axis] = 0;
+  }
+  const char* axes = "in the form of q, where any axis but the last may be 1: [..., heads, tokens]";
+  mask.rows = tokenTensor({"mask", broadcast}, {problem_.heads, length}, axes);
+  mask.length = capped(length);
+}
+
 void Describer::describeDraftMask() {
   const Argument mask{"draft_mask", params_.draftMask};
   if (!mask.tensor) return;
@@ -133,6 +185,10 @@ void Describer::refuseAttentionOptions() {
   forbid("sinks", params_.sinks);
   forbid("alibi_slopes", params_.alibiSlopes);
   forbid("qv", params_.qv);
+  forbid("mask", params_.mask);
+  forbid("lookahead", params_.lookahead);
+  forbid("scores", params_.scores);
+  forbid("head_weights", params_.headWeights);
   forbid("causal=False", !params_.causal);
   forbid("chunk", params_.chunk);
   forbid("token_indices", params_.tokenIndices);

@@ -6,8 +6,6 @@
 namespace xqa::detail {
 namespace {
 
-constexpr int kGroupStep = 16;
-
 int64_t channelsOf(const TensorView& tensor, Element type) {
   const int64_t elements = std::min<int64_t>(tensor.shape[3], kMaxTokens);
   return elements * bytesOf(tensor.dtype) * 8 / traitsOf(type).bits;
@@ -87,9 +85,9 @@ TokenScales Describer::tokenScales(const Argument& argument, const Argument& cac
   requireRank(argument, 4, axes);
   const int64_t groups = tensor.shape[3];
   requireShape(argument, {stored.shape[0], stored.shape[1], stored.shape[2], groups}, axes);
-  if (groups != 1 && (groups == 0 || dim % groups != 0 || dim / groups % kGroupStep != 0)) {
+  if (groups != 1 && (groups == 0 || dim % groups != 0 || dim / groups % kScaleGroupStep != 0)) {
     refuse(argument.name, " has ", groups, " groups for ", dim,
-           " channels, but a group is the whole head or a multiple of ", kGroupStep, " channels");
+           " channels, but a group is the whole head or a multiple of ", kScaleGroupStep, " channels");
   }
   return {bytes(tensor),
           byteStride(tensor, 0),

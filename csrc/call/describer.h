@@ -46,9 +46,11 @@ class Describer {
   // describe_attention.cpp
   void describeQueries();
   void describeOutputs(Out need);
+  void describeScores();
   void describeLogits();
   void describeVisibility();
   void describeTokenLists();
+  void describeMask();
   void describeDraftMask();
   void refuseAttentionOptions();
 

@@ -10,6 +10,7 @@ namespace xqa::detail {
 constexpr int kMaxTokens = (1 << 30) - 1;
 constexpr int kMaxHeadDim = 576;
 constexpr int kMaxValueDim = 512;
+constexpr int kScaleGroupStep = 16;  // a group of token scales is a whole vector, or a multiple of so many channels
 
 // An index as it is stored. A GPU waits for a load where it is first used, so loading is apart from `saturated`.
 struct StoredIndex {
@@ -142,6 +143,25 @@ struct DraftMask {
   }
 };
 
+// An entry for each new token, query head and token of its request. A stride is 0 where they share one.
+struct Mask {
+  enum class Kind : int { kNone, kBool, kBias };
+
+  Kind kind;
+  Element biasType;
+  TokenTensor rows;         // its channels are the request's tokens
+  int length = kMaxTokens;  // of a row; no request without a fault is longer
+
+  XQA_INLINE bool isPresent() const { return kind != Kind::kNone; }
+};
+
+// What a call gives in place of attention's output: for each cached token, a sum over a KV head's query heads.
+enum class Scoring : int {
+  kNone,
+  kIndex,      // of headWeights x ReLU(logit); -inf where the query does not see the token
+  kAttention,  // of exp(logit - lse); 0 where it does not. `lse` is read.
+};
+
 struct Rope {
   FloatArray cos, sin;  // [positions, pairs]
   int positions;
@@ -181,6 +201,14 @@ struct Problem {
   FloatArray sinks;        // [heads]
   FloatArray alibiSlopes;  // [request, head]; a rowStride of 0 if the requests share them
   bool batchInvariant;
+
+  int lookahead;  // how many later positions a query sees: 0 unless `seesLaterTokens`
+  Mask mask;
+
+  Scoring scoring;     // unless it is kNone, the call has no `out`, appends nothing and reads values only for `qv`
+  TokenTensor scores;  // float32; its heads are the KV heads, and its channels all `cache.capacity` tokens
+  TokenTensor headWeights;
+  Element headWeightType;
 };
 
 }  // namespace xqa::detail

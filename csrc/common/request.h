@@ -15,6 +15,8 @@ enum class Fault : int {
   kPastRopeTable,  // seq_lens is past the rotary tables
   kOverwritten,    // the cyclic buffer no longer holds a token that this call needs
   kInsidePrefix,   // it ends inside the shared prefix, or has new tokens there
+  kNoPrefix,       // request 0, which holds the shared prefix, is shorter than it
+  kPastMask,       // seq_lens is past the mask
 };
 
 // Options that a kernel may be compiled without. Code that takes `kEnabled` trusts that the call has no others.
@@ -34,7 +36,8 @@ XQA_INLINE int ropeLimit(const Problem& problem) {
 XQA_INLINE bool isIrregular(const Problem& problem) {
   return problem.cuSeqlensQ.data != nullptr || problem.seqStarts.data != nullptr || problem.window < kMaxTokens ||
          problem.seesLaterTokens || problem.cache.cyclicFrom >= 0 || problem.cache.sharedPrefix > 0 ||
-         ropeLimit(problem) < problem.cache.capacity || problem.seqLens.data == nullptr || problem.seqLens.isInt64 ||
+         problem.mask.length < problem.cache.capacity || ropeLimit(problem) < problem.cache.capacity ||
+         problem.seqLens.data == nullptr || problem.seqLens.isInt64 ||
          (problem.batch > 1 && problem.seqLens.stride != sizeof(int));
 }
 
@@ -77,10 +80,12 @@ XQA_INLINE bool needsOverwrittenToken(const Problem& problem, const Request& req
 }
 
 // A request that only pads the batch is exempt, and queries that are not tokens may number what they like.
-XQA_INLINE bool reachesIntoSharedPrefix(const Problem& problem, const Request& request) {
-  if (problem.cache.sharedPrefix == 0 || request.length == 0 || request.qLen == 0) return false;
+XQA_INLINE Fault sharedPrefixFault(const Problem& problem, const Request& request) {
+  const int shared = problem.cache.sharedPrefix;
+  if (shared == 0 || request.length == 0 || request.qLen == 0) return Fault::kNone;
   const bool queriesAreTokens = problem.appends || !problem.seesLaterTokens;
-  return (queriesAreTokens ? request.prefix() : request.length) < problem.cache.sharedPrefix;
+  if ((queriesAreTokens ? request.prefix() : request.length) < shared) return Fault::kInsidePrefix;
+  return problem.seqLens.load(0).saturated() < shared ? Fault::kNoPrefix : Fault::kNone;
 }
 
 // Where a packed request's tokens begin; for `batch`, where the last one's end. An entry below the one before it does
@@ -121,11 +126,12 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
 
   if (request.start < 0) request.fault = Fault::kStart;
   if (kAny && request.qLen > 0 && request.length > ropeLimit(problem)) request.fault = Fault::kPastRopeTable;
+  if (kAny && request.qLen > 0 && request.length > problem.mask.length) request.fault = Fault::kPastMask;
   const unsigned longest = kAny && cache.cyclicFrom >= 0 ? kMaxTokens : cache.capacity;
   if (static_cast<unsigned>(request.length) > longest) request.fault = Fault::kLength;
   if (kAny && request.fault == Fault::kNone) {
+    request.fault = sharedPrefixFault(problem, request);
     if (needsOverwrittenToken<kEnabled>(problem, request)) request.fault = Fault::kOverwritten;
-    if (reachesIntoSharedPrefix(problem, request)) request.fault = Fault::kInsidePrefix;
   }
   if (request.fault != Fault::kNone) request.start = request.length = 0;
   if (kAny) request.start = lesser(request.start, request.length);

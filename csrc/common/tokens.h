@@ -40,7 +40,7 @@ struct Sight {
     if ((kEnabled & kDraftMask) != 0 && problem.draftMask.data != nullptr && draft >= 0) {
       return problem.draftMask.at(request.index, query, draft);
     }
-    return draft <= query || problem.seesLaterTokens;
+    return draft <= query + problem.lookahead;
   }
 };
 
@@ -75,13 +75,15 @@ struct TokenSet {
                 high = chunkAround<kEnabled>(problem, request, highest);
 
     TokenSet set{};
-    const int end = tree ? request.length : problem.seesLaterTokens ? lesser(request.length, high.end) : highest + 1;
-    set.end = greater(request.start, end);
+    const auto endFor = [&](int position, Chunk chunk) {
+      return lesser(position + 1 + problem.lookahead, lesser(request.length, chunk.end));
+    };
+    set.end = greater(request.start, tree ? request.length : endFor(highest, high));
     set.sinkBegin = clamped(low.begin, request.start, set.end);
     set.begin = clamped(lowest - problem.window + 1, set.sinkBegin, set.end);
     set.sinkEnd = clamped(request.start + problem.sinkTokens, set.sinkBegin, set.begin);
     set.commonBegin = greater(greater(request.start, high.begin), highest - problem.window + 1);
-    set.commonEnd = tree ? lowest : problem.seesLaterTokens ? lesser(request.length, low.end) : lowest + 1;
+    set.commonEnd = tree ? lowest : endFor(lowest, low);
     return set;
   }
 

@@ -171,6 +171,8 @@ class CudaImpl final : public DecoderXQAImpl {
 
   // The driver, the device and the plan say what they lack by UnsupportedError.
   bool plan(Job& job) override try {
+    if (job.call.problem.mask.isPresent()) return job.refuse("it takes no mask");
+    if (job.call.problem.scoring != Scoring::kNone) return job.refuse("it gives no scores");
     GpuPlan& planned = planOnce(job);
     const Plan& plan = planned.plan;
     if (job.call.params.kernelType == XQAKernelType::kHOPPER_WARP_SPECIALIZED && !plan.note.empty()) {

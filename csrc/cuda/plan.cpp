@@ -17,7 +17,8 @@ bool isPacked(const Problem& problem) { return problem.cuSeqlensQ.data != nullpt
 bool readsPrefixOnce(const Problem& problem) {
   return problem.cache.sharedPrefix > 0 && problem.batch > 1 && !problem.batchInvariant &&
          !problem.tokenLists.present && problem.window == kMaxTokens && problem.chunk == 0 &&
-         problem.seqStarts.data == nullptr && problem.alibiSlopes.data == nullptr && problem.cache.cyclicFrom < 0;
+         problem.seqStarts.data == nullptr && problem.alibiSlopes.data == nullptr && problem.cache.cyclicFrom < 0 &&
+         !problem.mask.isPresent() && (!problem.seesLaterTokens || problem.lookahead == kMaxTokens);
 }
 
 // The same tensor as one request's tokens. `canServe` has seen to it that they are evenly spaced.
@@ -39,6 +40,7 @@ Problem narrowedTo(Span span, Problem problem) {
   problem.cache.capacity = boundary.absent;
   problem.cache.sharedPrefix = 0;
   problem.seesLaterTokens = true;
+  problem.lookahead = kMaxTokens;
   problem.cuSeqlensQ = {};
   problem.draftMask = {};
   problem.rope = {};

@@ -34,7 +34,6 @@ void bindSpecs(py::module_& module) {
   module.def("merge_spec", &mergeSpec);
   module.def("precompiled_specs", &precompiledSpecs);
   module.attr("PRECOMPILED_ARCHS") = kPrecompiledArchs;
-  module.attr("MAX_VALUE_DIM") = kMaxValueDim;
 }
 
 void bindCubins(py::module_& module) {

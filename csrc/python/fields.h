@@ -27,7 +27,7 @@ struct Field {
 
 #define XQA_AT(member) [](FlatCall& call) -> Field::Place { return &call.member; }
 
-// The torch ops take their types and defaults from here, and their later arguments in this order: add at the end.
+// The torch ops take their types and defaults from here.
 inline constexpr Field kFields[]{
     // NOLINT(modernize-avoid-c-arrays): it counts itself
     {"q", XQA_AT(params.q)},
@@ -73,6 +73,10 @@ inline constexpr Field kFields[]{
     {"shared_prefix", XQA_AT(params.sharedPrefix)},
     {"out_scale", XQA_AT(params.outScale.value)},
     {"out_scales", XQA_AT(params.outScale.tensor), "out_scale"},
+    {"mask", XQA_AT(params.mask)},
+    {"lookahead", XQA_AT(params.lookahead)},
+    {"scores", XQA_AT(params.scores)},
+    {"head_weights", XQA_AT(params.headWeights)},
 };
 
 #undef XQA_AT

@@ -56,6 +56,10 @@ void bindErrors(py::module_& module) {
 }
 
 void bindCalls(py::module_& module) {
+  module.attr("MAX_TOKENS") = detail::kMaxTokens;
+  module.attr("MAX_VALUE_DIM") = detail::kMaxValueDim;
+  module.attr("SCALE_GROUP_STEP") = detail::kScaleGroupStep;
+
   py::class_<NativeCall>(module, "NativeCall").def("check_arguments", [](const NativeCall& call) {
     withoutGil(call, [](const auto& params, const auto& kv) { detail::checkArguments(params, kv); });
   });

@@ -8,11 +8,11 @@ import math
 import torch
 
 from xqa._dispatch.call import DEFAULTS, Call
+from xqa._numbers import narrowed
 from xqa._reference.arguments import Arguments, scale_tensor
-from xqa._reference.attention import attend
+from xqa._reference.attention import attend, score
 from xqa._reference.batch import Batch
 from xqa._reference.cache import Cache
-from xqa._reference.formats import narrowed
 from xqa._reference.new_tokens import append, is_past_rope_tables, rotated
 from xqa._torch.private import without_autocast
 
@@ -27,7 +27,14 @@ def run(given: Call) -> None:
         if call.q is None:
             return
 
-        out, lse = attend(call, cache, batch, rotated(call, batch, call.q))
+        q = rotated(call, batch, call.q)
+        if call.scores is not None:
+            scores = score(call, cache, batch, q)
+            scores.masked_fill_(batch.per_token(batch.faulty, padding=False)[:, None, None], math.nan)
+            call.scores.copy_(scores.reshape(call.scores.shape))
+            return
+
+        out, lse = attend(call, cache, batch, q)
         faulty = batch.per_token(batch.faulty, padding=False)
         faulty |= (batch.token_numbers() >= 0) & is_past_rope_tables(call)
         out = out.masked_fill_(faulty[:, None, None], math.nan) / scale_tensor(

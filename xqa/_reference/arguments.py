@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MAX_TOKENS = 2**30 - 1
+from xqa._C import MAX_TOKENS as MAX_TOKENS
 
 Arguments = SimpleNamespace  # every field, given or not, as an attribute
 

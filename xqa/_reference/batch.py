@@ -23,6 +23,7 @@ class Batch:
         self.window = capped(call.window, MAX_TOKENS)
         self.sink_tokens = capped(call.sink_tokens, 0)
         self.chunk = capped(call.chunk, 0)
+        self.lookahead = 0 if call.causal else capped(call.lookahead, MAX_TOKENS)
         self._load_queries(call, leader)
         self._load_lengths(call, cache)
         # Each new token's request.
@@ -34,8 +35,8 @@ class Batch:
 
         # [batch, max_q_len]: a new token's place after the prefix, which in a tree is its depth.
         side = self.max_q_len
-        self.mask = None if call.draft_mask is None else call.draft_mask[: self.size, :side, :side]
-        self.depth = self.range(side).expand(self.size, side) if self.mask is None else self.mask.tril(-1).sum(-1)
+        self.tree = None if call.draft_mask is None else call.draft_mask[: self.size, :side, :side]
+        self.depth = self.range(side).expand(self.size, side) if self.tree is None else self.tree.tril(-1).sum(-1)
 
     def range(self, *bounds: int) -> Tensor:
         return torch.arange(*bounds, device=self.device)
@@ -54,7 +55,7 @@ class Batch:
     def positions(self) -> Tensor:
         """Of each new token, for RoPE."""
         place = self.range(self.tokens) - self.per_token(self.first, padding=0)
-        if self.mask is not None and self.mask.numel() > 0:
+        if self.tree is not None and self.tree.numel() > 0:
             place = self.depth[self.owner.clamp(max=self.size - 1), place.clamp(0, self.max_q_len - 1)]
         return self.per_token(self.prefix, padding=0) + place
 
@@ -84,10 +85,14 @@ class Batch:
         self.faulty |= (self.start < 0) | (self.length < 0) | (self.length > longest)
         if call.rope_cos is not None and call.rope_positions is None:
             self.faulty |= (self.count > 0) & (self.length > len(call.rope_cos))
+        if call.mask is not None:
+            self.faulty |= (self.count > 0) & (self.length > call.mask.shape[-1])
         prefix = self.length - self.count
         if cache.shared_prefix > 0:
             earlier = prefix if call.causal or call.k is not None else self.length
-            self.faulty |= (earlier < cache.shared_prefix) & (self.length > 0) & (self.count > 0)
+            self.faulty |= (
+                (earlier.minimum(self.length[:1]) < cache.shared_prefix) & (self.length > 0) & (self.count > 0)
+            )
         if cache.cyclic_from is None:
             return
 

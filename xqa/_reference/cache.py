@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from xqa._dispatch.call import channels_of
+from xqa._numbers import choose_scales, indexable, narrowed, widened, with_scales
 from xqa._reference.arguments import MAX_TOKENS, Arguments, scale_tensor
-from xqa._reference.formats import choose_scales, indexable, narrowed, widened, with_scales
 
 
 class CacheTensor:
@@ -38,7 +38,9 @@ class CacheTensor:
 
         values = values / self.factor
         if self.token_scales is not None:
-            values, scales = choose_scales(values, self.stored.dtype, self.token_scales)
+            values, scales = choose_scales(
+                values, self.stored.dtype, self.token_scales.shape[-1], self.token_scales.dtype
+            )
             scatter(self.token_scales, scales)
         scatter(self.stored, narrowed(values, self.stored.dtype))
 

@@ -11,9 +11,9 @@ def most_places(call: Arguments, batch: Batch, queries: int) -> int:
     """A bound on the size of the TokenSet of so many queries, whatever the lengths are."""
     if call.token_indices is not None:
         return call.token_indices.shape[-1]
-    if batch.mask is not None:
+    if batch.tree is not None:
         queries = batch.max_q_len
-    by_window = batch.window + batch.sink_tokens if call.causal else MAX_TOKENS
+    by_window = batch.window + batch.sink_tokens + batch.lookahead
     by_chunk = batch.chunk * (1 if call.causal else 2) or MAX_TOKENS
     return min(by_window, by_chunk) + queries
 
@@ -34,9 +34,9 @@ class TokenSet:
             return
 
         # In a tree any draft may be a root, and may see a later one.
-        lowest = prefix + (queries.start if batch.mask is None else 0)
+        lowest = prefix + (queries.start if batch.tree is None else 0)
         highest = prefix + count.clamp(max=queries.stop) - 1
-        end = highest + 1 if call.causal and batch.mask is None else length
+        end = length.minimum(highest + 1 + batch.lookahead) if batch.tree is None else length
         if batch.chunk and not call.causal:
             end = end.minimum(batch.chunk_begin(highest, start) + batch.chunk)
         end = end.maximum(start)
@@ -58,21 +58,30 @@ class TokenSet:
         draft = token - self.prefix
         column = draft.clamp(0, batch.max_q_len - 1)
         position = self.prefix + batch.depth[request, query]
-        at = token if batch.mask is None else token.where(draft < 0, self.prefix + batch.depth[request, column])
+        at = token if batch.tree is None else token.where(draft < 0, self.prefix + batch.depth[request, column])
 
         seen = (position - at < batch.window) | (token < self.start + batch.sink_tokens)
         seen &= (place < self.size) & (token >= self.start) & (token < self.length) & (query < self.count)
-        if batch.mask is not None:
-            seen &= batch.mask[request, query, column] | (draft < 0)
-        elif self.call.causal:
-            seen &= draft <= query
+        if batch.tree is not None:
+            seen &= batch.tree[request, query, column] | (draft < 0)
+        else:
+            seen &= draft <= query + batch.lookahead
         if batch.chunk:
             seen &= batch.chunk_begin(at, self.start) == batch.chunk_begin(position, self.start)
         return token, seen, position - at
 
+    def new_tokens(self) -> Tensor:
+        """`[requests, queries]`, each query's index among the call's new tokens. One that only pads gets another's."""
+        batch, queries = self.batch, self.queries
+        return (batch.first[self.requests, None] + batch.range(queries.start, queries.stop)).clamp(max=batch.tokens - 1)
+
+    def place_in(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """The same as indices of the leading axes of `tensor`, which has the form of `q` or broadcasts to it."""
+        index, length = self.new_tokens(), self.batch.max_q_len
+        place = (index,) if self.call.q.dim() == 3 else (index // length, index % length)
+        return tuple(axis.clamp(max=size - 1) for axis, size in zip(place, tensor.shape, strict=False))
+
     def _listed(self, first: int, last: int) -> Tensor:
-        call, batch = self.call, self.batch
-        index = (batch.first[self.requests] + self.queries.start).clamp(max=batch.tokens - 1)
-        place = (index,) if call.q.dim() == 3 else (index // batch.max_q_len, index % batch.max_q_len)
-        entries = call.token_indices[..., first:last][place].long().clamp(-1, MAX_TOKENS)
-        return entries.reshape(len(index), -1, 1, last - first)
+        lists = self.call.token_indices
+        entries = lists[..., first:last][self.place_in(lists)].long().clamp(-1, MAX_TOKENS)
+        return entries.reshape(len(entries), -1, 1, last - first)

@@ -54,6 +54,14 @@ struct XQAParams {
   int64_t sharedPrefix = 0;
   TensorView ropePositions;  // one for each new token
   KVScale outScale;          // one value
+
+  TensorView mask;  // like q, with the request's tokens for channels; any other axis may be 1
+  std::optional<int64_t> lookahead;
+
+  // With `scores` the call fills that in place of `out`: as index_scores with `headWeights`, and else as
+  // attention_scores, for which it reads `lse`.
+  TensorView scores;       // float32 [..., kv_heads, the tokens that one request can hold]
+  TensorView headWeights;  // like q without its last dimension
 };
 
 }  // namespace xqa

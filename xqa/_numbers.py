@@ -44,9 +44,9 @@ def with_scales(values: Tensor, scales: Tensor) -> Tensor:
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales.float()[..., None]).flatten(-2)
 
 
-def choose_scales(values: Tensor, dtype: torch.dtype, like: Tensor) -> tuple[Tensor, Tensor]:
-    """What to narrow to `dtype` in place of `values`, and its scales, with the groups and the dtype of `like`."""
-    groups = values.unflatten(-1, (like.shape[-1], -1))
-    scales = narrowed(groups.abs().amax(dim=-1) / values.new_full((), LARGEST[dtype]), like.dtype)
+def choose_scales(values: Tensor, dtype: torch.dtype, count: int, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What to narrow to `dtype` in place of `values`, and the `count` scales of each vector."""
+    groups = values.unflatten(-1, (count, -1))
+    scales = narrowed(groups.abs().amax(dim=-1) / values.new_full((), LARGEST[dtype]), scale_dtype)
     stored = scales.float()[..., None]
     return (groups / stored).masked_fill_(stored == 0, 0).flatten(-2), scales
