@@ -49,6 +49,14 @@ class XQACache(DynamicCache):
             adopt(layer, form)
 
 
+def prepare(cache: Any, attention_mask: Any) -> None:
+    """Before each forward pass, makes a default cache append in place."""
+    cache = getattr(cache, "self_attention_cache", cache)
+    if type(cache) is DynamicCache and not cache.offloading and not torch.compiler.is_compiling():
+        for layer in filter(can_adopt, cache.layers):
+            adopt(layer, DEFAULT)
+
+
 def _setting(config: PreTrainedConfig, name: str) -> set[Any]:
     """The values that are set, over all layers."""
     return {getattr(layer, name, None) for layer in config.per_layer_config} - {None, 0}

@@ -67,3 +67,14 @@ def source_of(key: Tensor, value: Tensor) -> Source | None:
     """Where both still lie, unless the model has replaced either."""
     (source, first), (other, second) = (getattr(states, "xqa_origin", (None, None)) for states in (key, value))
     return source if source is other and (first, second) == PARTS else None
+
+
+def attend(q: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor | None = None, **options: Any) -> Tensor:
+    """`xqa.decode_attention` over what a cache's `update` returned, with tokens counted from the first of `key`."""
+    if seq_lens is None:
+        seq_lens = torch.full((len(q),), key.shape[2], dtype=torch.int32, device=q.device)
+    source: Any = source_of(key, value)
+    place = source.place() if hasattr(source, "store") else None
+    if place is None or place.first or place.mean is not None:
+        place = Place({"k": dense(key), "v": dense(value)})
+    return xqa.decode_attention(q, place.kv(), seq_lens, **options)
