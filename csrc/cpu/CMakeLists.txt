@@ -1,6 +1,6 @@
 add_library(xqa_cpu OBJECT
   append.cpp attention.cpp cpu_impl.cpp isa.cpp parallel.cpp rope.cpp schedule.cpp
-  kernel/portable.cpp kernel/prefetch.cpp kernel/tile.cpp)
+  kernel/mask.cpp kernel/portable.cpp kernel/prefetch.cpp kernel/tile.cpp)
 # Only the multiply-adds that the code names are fused, so rounding does not depend on what was inlined.
 target_compile_options(xqa_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing)
 

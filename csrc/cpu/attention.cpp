@@ -84,6 +84,8 @@ Partial Attention::partial(size_t index) const {
 void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piece) {
   const DivisibleTask& task = schedule.tasks[piece.task];
   Scratch& scratch = scratch_[worker];
+  scratch.integerKeys = integerKeys_;
+  if (givesScores(problem_)) return score(task, piece, scratch);
   const int parts = piece.endPart - piece.firstPart;
   const int results = problem_.batchInvariant ? parts : 1, partsEach = parts / results;
   const auto attend = [&](int result, const Partial& into) {
@@ -91,7 +93,6 @@ void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piec
     if (task.tokens.size() == 0) return clear(task, into);
     kernels_.attend(problem_, task, task.partBegin(part), task.partBegin(part + partsEach), scratch, into);
   };
-  scratch.integerKeys = integerKeys_;
   listRows(schedule, task, scratch.rows);
   if (task.tokens.size() > 0) loadQueries(task, scratch);
 
@@ -115,15 +116,43 @@ void Attention::runPiece(int worker, const Schedule& schedule, const Piece& piec
   finish(schedule, task, scratch.rows, total);
 }
 
+// A piece owns the slots from its first token up to the next piece's. It clears them, and the kernel fills in some.
+void Attention::score(const DivisibleTask& task, const Piece& piece, Scratch& scratch) const {
+  const int begin = task.partBegin(piece.firstPart), end = task.partBegin(piece.endPart), group = problem_.group;
+  const int firstSlot = piece.firstPart == 0 ? 0 : task.tokens.place(begin);
+  const int endSlot = piece.endPart == task.parts ? problem_.cache.capacity : task.tokens.place(end);
+  for (Int64 row = task.firstRow; row < task.firstRow + task.rows; row += group) {
+    for (int head = task.firstHead; head < task.firstHead + task.heads; ++head) {
+      clearScores(Row{task.request, static_cast<int>(row / group), 0}.in(problem_.scores, head), firstSlot, endSlot);
+    }
+  }
+
+  // A large group's rows take turns. A list may name a token again, so there they finish one tile before the next.
+  const int step = listsTokens(problem_) && group > task.rows ? task.tileTokens : end - begin;
+  for (int first = begin; first < end; first += step) {
+    DivisibleTask turn = task;
+    for (int left = greater(group, task.rows); left > 0; left -= turn.rows, turn.firstRow += turn.rows) {
+      turn.rows = lesser(left, task.rows);
+      turn.listOwnRows(problem_, scratch.rows);
+      loadQueries(turn, scratch);
+      kernels_.attend(problem_, turn, first, lesser(first + step, end), scratch, {});
+    }
+  }
+}
+
+void Attention::clearScores(char* scores, int begin, int end) const {
+  const float unseen = unseenScore(problem_);
+  for (Int64 slot = begin, stride = problem_.scores.channelStride; slot < end; ++slot) {
+    store(scores + slot * stride, unseen);
+  }
+}
+
 void Attention::listRows(const Schedule& schedule, const DivisibleTask& task, Row* rows) const {
   if (&schedule == &schedules_.prefix.schedule) {
     std::copy_n(&schedules_.prefix.rows[task.firstRow], task.rows, rows);
     return;
   }
-  for (int index = 0; index < task.rows; ++index) {
-    const Int64 row = task.firstRow + index;
-    rows[index] = {task.request, static_cast<int>(row / problem_.group), static_cast<int>(row % problem_.group)};
-  }
+  task.listOwnRows(problem_, rows);
 }
 
 void Attention::loadQueries(const Task& task, Scratch& scratch) const {
@@ -137,9 +166,8 @@ void Attention::loadQueries(const Task& task, Scratch& scratch) const {
     for (int head = 0; head < task.heads; ++head) {
       const int kvHead = task.firstHead + head;
       const auto read = [&](const TokenTensor& tensor, int dim, float* to) {
-        const int token = row.request.firstQuery + row.query;
-        kernels_.readRow(tensor.address(row.request.index, token, kvHead * problem_.group + row.member),
-                         tensor.channelStride, problem_.type, dim, to);
+        kernels_.readRow(row.in(tensor, kvHead * problem_.group + row.member), tensor.channelStride, problem_.type, dim,
+                         to);
       };
       float* channels = scratch.queries + (head * task.paddedRows() + index) * stride;
       read(problem_.q, problem_.dim, channels);
@@ -200,7 +228,6 @@ void Attention::finish(const Schedule& schedule, const DivisibleTask& task, cons
 
 void Attention::writeRow(const Row& row, int kvHead, const Partial& total, int index) const {
   const int dim = problem_.valueDim, head = kvHead * problem_.group + row.member;
-  const int token = row.request.firstQuery + row.query;
   const Scale& valueFactor = problem_.cache.v.factor;
   float max = total.max[index], sum = total.sum[index];
   float factor = (valueFactor.hasChannels() ? 1 : valueFactor.of(kvHead)) / problem_.outScale.of();
@@ -220,15 +247,17 @@ void Attention::writeRow(const Row& row, int kvHead, const Partial& total, int i
     factor /= sum;
     multiplyByChannels(valueFactor, kvHead, dim, channels);
   }
-  kernels_.writeRow(channels, factor, dim, problem_.outType, problem_.out.address(row.request.index, token, head),
-                    problem_.out.channelStride);
-  if (problem_.lse.data != nullptr) store(problem_.lse.address(row.request.index, token, head), max + std::log(sum));
+  kernels_.writeRow(channels, factor, dim, problem_.outType, row.in(problem_.out, head), problem_.out.channelStride);
+  if (problem_.lse.data != nullptr) store(row.in(problem_.lse, head), max + std::log(sum));
 }
 
 void Attention::writePaddingTokens() const {
   static constexpr float kZeros[kMaxValueDim] = {};
   for (int token = firstPaddingToken(problem_); token < problem_.tokens; ++token) {
-    for (int head = 0; head < problem_.heads; ++head) {
+    for (int head = 0; givesScores(problem_) && head < problem_.kvHeads; ++head) {
+      clearScores(problem_.scores.address(0, token, head), 0, problem_.cache.capacity);
+    }
+    for (int head = 0; !givesScores(problem_) && head < problem_.heads; ++head) {
       kernels_.writeRow(kZeros, 1, problem_.valueDim, problem_.outType, problem_.out.address(0, token, head),
                         problem_.out.channelStride);
       if (problem_.lse.data != nullptr) store(problem_.lse.address(0, token, head), kMinusInfinity);

@@ -20,6 +20,8 @@ class Attention {
  private:
   void runSchedule(const Schedule& schedule);
   void runPiece(int worker, const Schedule& schedule, const Piece& piece);
+  void score(const DivisibleTask& task, const Piece& piece, Scratch& scratch) const;
+  void clearScores(char* scores, int begin, int end) const;
   void listRows(const Schedule& schedule, const DivisibleTask& task, Row* rows) const;
   void loadQueries(const Task& task, Scratch& scratch) const;
   void clear(const Task& task, const Partial& total) const;

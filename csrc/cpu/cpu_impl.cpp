@@ -21,8 +21,6 @@ class CpuImpl final : public DecoderXQAImpl {
 
   bool plan(Job& job) override {
     if (device_.kind != capabilities_.device) return job.refuse("the tensors are on a GPU");
-    if (job.call.problem.mask.isPresent()) return job.refuse("it takes no mask");
-    if (job.call.problem.scoring != Scoring::kNone) return job.refuse("it gives no scores");
     const cpu::Isa& isa = cpu::chooseIsa();
     job.plan = &isa;
     if (job.isDryRun) job.verdict = {true, isa.name, ""};

@@ -41,10 +41,20 @@ XQA_INLINE bool scalesEachChannel(const CacheTensor& tensor, int dim) {
   return group != dim && group % kChannelStep != 0;
 }
 
+XQA_INLINE bool givesScores(const Problem& problem) { return problem.scoring != Scoring::kNone; }
+XQA_INLINE bool readsValues(const Problem& problem) { return !givesScores(problem) || problem.qv.data != nullptr; }
+XQA_INLINE float unseenScore(const Problem& problem) {
+  return problem.scoring == Scoring::kIndex ? -__builtin_inff() : 0;
+}
+
 // One query token's head, which is the same member of the group for each of a task's KV heads.
 struct Row {
   Request request;
   int query, member;
+
+  XQA_INLINE char* in(const TokenTensor& tensor, int head) const {
+    return tensor.address(request.index, request.firstQuery + query, head);
+  }
 };
 
 // Some rows, and the tokens of neighbouring KV heads that they attend to.
@@ -90,6 +100,7 @@ struct alignas(kCacheLine) Scratch {
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
+  float biases[kMaxRowsPerHead * kTileTokens];
   float staged[kTileTokens * kMaxHeadDim / 2];                    // at most a tile's keys in bfloat16
   float channelScales[2][kTileTokens][kMaxHeadDim / kScaleStep];  // of keys, and of values
   float raggedEnds[kTileTokens][kChannelStep];
@@ -97,6 +108,7 @@ struct alignas(kCacheLine) Scratch {
 };
 
 // Attends to the task's tokens number [begin, end). The result lacks the values' factor.
+// A call for scores writes those of the tokens that it reads instead, and leaves the Partial alone.
 using AttendFunction = void (*)(const Problem&, const Task&, int begin, int end, Scratch&, const Partial&);
 
 struct Kernels {

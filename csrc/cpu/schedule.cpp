@@ -3,6 +3,8 @@
 #include <cmath>
 #include <optional>
 
+#include "cpu/kernel/mask.h"
+
 namespace xqa::detail::cpu {
 namespace {
 
@@ -42,6 +44,7 @@ void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule&
   const int band = headsPerTask(problem, task.paddedRows(), threads), tokens = task.tokens.size();
   task.parts = greater(1, problem.batchInvariant ? lesser(tokens / kInvariantPartTokens, kMostInvariantParts)
                                                  : ceilDiv(tokens, kTileTokens));
+  if (givesScores(problem) && listsTokens(problem)) task.parts = 1;  // each part would write anywhere
   for (task.firstHead = 0; task.firstHead < problem.kvHeads; task.firstHead += band) {
     task.heads = lesser(band, problem.kvHeads - task.firstHead);
     task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
@@ -55,7 +58,7 @@ void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule&
 // A request with a whole task of rows has nothing to gain. Company would change the bits of a batch-invariant one.
 bool sharesPrefix(const Problem& problem, const Request& request) {
   return problem.cache.sharedPrefix > 0 && problem.batch > 1 && !problem.batchInvariant && !listsTokens(problem) &&
-         request.qLen > 0 && Int64{request.qLen} * problem.group < kMaxRowsPerHead;
+         !givesScores(problem) && request.qLen > 0 && Int64{request.qLen} * problem.group < kMaxRowsPerHead;
 }
 
 TokenSet prefixTokens(const Problem& problem, const Request& request) {
@@ -91,6 +94,15 @@ void addPrefixTasks(const Problem& problem, int threads, SharedPrefix& prefix) {
   }
 }
 
+// A mask that the heads share is quickly searched for hidden ends, which would unbalance the threads' shares.
+void trimByMask(const Problem& problem, DivisibleTask& task) {
+  const Mask& mask = problem.mask;
+  if (!mask.isPresent() || (problem.heads > 1 && mask.rows.headStride != 0) || listsTokens(problem)) return;
+  Row rows[kMaxRowsPerHead];
+  task.listOwnRows(problem, rows);
+  task.tokens = MaskRows(problem, task, rows).trim(task.tokens);
+}
+
 void addRequest(const Problem& problem, const Request& request, int threads, Schedules& schedules) {
   const Int64 allRows = Int64{request.qLen} * problem.group;
   const bool shares = sharesPrefix(problem, request) && prefixTokens(problem, request).size() > 0;
@@ -102,21 +114,26 @@ void addRequest(const Problem& problem, const Request& request, int threads, Sch
     sharedRows.push_back({request, row / problem.group, row % problem.group});
   }
 
-  for (; task.firstRow < allRows; task.firstRow += task.rows) {
+  // A score is summed by one task, which stands for the rest of a group that it has no room for.
+  const int step = givesScores(problem) ? greater(kMaxRowsPerHead / problem.group, 1) * problem.group : kMaxRowsPerHead;
+  for (Int64 nextRow = 0; nextRow < allRows;) {
+    task.firstRow = nextRow;
     const Int64 firstQuery = task.firstRow / problem.group;
     const Int64 endRow =
         listsTokens(problem) && request.length > request.start ? (firstQuery + 1) * problem.group : allRows;
-    task.rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, endRow - task.firstRow));
+    nextRow = lesser(task.firstRow + step, endRow);
+    task.rows = static_cast<int>(lesser<Int64>(kMaxRowsPerHead, nextRow - task.firstRow));
     task.tokens = TokenSet::of(problem, request, static_cast<int>(firstQuery),
                                static_cast<int>((task.firstRow + task.rows - 1) / problem.group));
     if (shares) task.tokens = task.tokens.within(problem.cache.sharedPrefix, kMaxTokens);
+    trimByMask(problem, task);
     addTasks(problem, task, threads, schedules.requests);
   }
 }
 
 // Reading a channel costs about as much as multiplying it with two quads of rows.
 double costOf(const Problem& problem, const Task& task) {
-  const int work = task.heads * (problem.dim + problem.valueDim) * (task.quads() + 2);
+  const int work = task.heads * (problem.dim + (readsValues(problem) ? problem.valueDim : 0)) * (task.quads() + 2);
   return static_cast<double>(task.tokens.size() + kOverheadTokens) * work / 32;
 }
 
@@ -183,6 +200,14 @@ void cutIntoShares(const Problem& problem, int threads, Schedule& schedule) {
 int DivisibleTask::partBegin(int part) const {
   const Int64 tiles = ceilDiv(tokens.size(), kTileTokens);
   return static_cast<int>(lesser<Int64>(tiles * part / parts * kTileTokens, tokens.size()));
+}
+
+void DivisibleTask::listOwnRows(const Problem& problem, Row* list) const {
+  Row row{request, static_cast<int>(firstRow / problem.group), static_cast<int>(firstRow % problem.group)};
+  for (int index = 0; index < rows; ++index) {
+    list[index] = row;
+    if (++row.member == problem.group) row = {request, row.query + 1, 0};
+  }
 }
 
 Schedules makeSchedules(const Problem& problem, int threads) {

@@ -21,6 +21,7 @@ struct DivisibleTask : Task {
   int firstPartial, partials;
 
   int partBegin(int part) const;
+  void listOwnRows(const Problem& problem, Row* list) const;  // not for the shared prefix
 };
 
 // Neighbouring parts of one task. In a batch-invariant call each gives a result of its own, and otherwise all one.

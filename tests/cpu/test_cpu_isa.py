@@ -1,37 +1,20 @@
 """Each instruction set of the CPU implementation."""
 
-import ctypes
 import math
-import mmap
 import subprocess
 import sys
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 from support import ANYTHING, FP8, Problem, assert_means, assert_rows_close, draw_spec, ramp_cache, zero_queries
+from support.cpus import NEEDS, SUPPORTED, beside_a_guard_page
 from support.formats import E5M2, E8M0, FORMATS, FP4, FP8_PER_32, MXFP4, NVFP4, Format, bits, store, widen
 
 import xqa
 
-AVX2 = {"avx2", "fma", "f16c"}
-AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-BF16 = AVX512 | {"avx512_bf16", "avx512vbmi"}
-NEEDS = {"amx": BF16 | {"amx_tile", "amx_bf16"}, "avx512_bf16": BF16, "avx512": AVX512, "avx2": AVX2, "portable": set()}
-FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-SUPPORTED = [isa for isa, needs in NEEDS.items() if needs <= FLAGS]
-
 WIDE = [torch.float32, torch.float16, torch.bfloat16]
 TYPE_PAIRS = [(dtype, storage) for dtype in WIDE for storage in (dtype, FP8, E5M2, torch.int8)]
-
-
-@pytest.fixture(params=NEEDS)
-def isa(request, monkeypatch):
-    if request.param not in SUPPORTED:
-        pytest.skip(f"this CPU lacks {request.param}")
-    monkeypatch.setenv("XQA_CPU_ISA", request.param)
-    return request.param
 
 
 def explained_kernel():
@@ -244,17 +227,6 @@ def test_a_million_tokens_keep_float32_accuracy(isa):
     repeated = xqa.KVBlockArray(k, v, torch.zeros(1, 20_000, dtype=torch.int32), layout="NHD")
     want = (q.double() @ k[0, :, 0].double().T / 4).softmax(-1) @ v[0, :, 0].double()
     assert_rows_close(xqa.decode_attention(q, repeated, torch.tensor([1_000_000])), want)
-
-
-def beside_a_guard_page(tensor, at_end):
-    """A copy whose first or last byte is next to a page that cannot be touched."""
-    page, size = mmap.PAGESIZE, tensor.nbytes
-    inner = -(-size // page) * page
-    memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * page), dtype=torch.uint8)
-    for guard in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + guard), ctypes.c_size_t(page), 0) == 0
-    start = page + (inner - size) * at_end
-    return memory[start : start + size].copy_(tensor.view(torch.uint8).flatten()).view(tensor.dtype).view(tensor.shape)
 
 
 @pytest.mark.parametrize("dtype, storage", TYPE_PAIRS, ids=str)

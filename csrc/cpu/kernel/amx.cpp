@@ -146,10 +146,7 @@ class ManyRows<AmxMath> {
   static XQA_INLINE void putScores(const Floats* products, unsigned tokens, int quads, Scores to) {
     for (unsigned token = 0; token < tokens; token += kQuad) {
       Floats vectors[] = {products[token], products[token + 1], products[token + 2], products[token + 3]};
-      P::V::interleave(vectors[0], vectors[2]);
-      P::V::interleave(vectors[1], vectors[3]);
-      P::V::interleave(vectors[0], vectors[1]);
-      P::V::interleave(vectors[2], vectors[3]);
+      P::V::transposeQuad<1>(vectors);
       XQA_UNROLL for (int quad = 0; quad < kBandQuads; ++quad) {
         if (quad < quads) P::put({to.scores + quad * kQuadScores, to.factors, to.adds}, token, vectors[quad]);
       }

@@ -68,7 +68,7 @@ struct PairedWords : Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2Kernels{attend<Float32Math<Avx2>>, readRow<Avx2>, writeRow<Avx2>};
+const Kernels kAvx2Kernels{attend<Float32Math<Avx2>>, readRow<Float32Math<Avx2>>, writeRow<Avx2>};
 const IntegerKeys kAvx2Keys = IntegerProduct<PairedWords>::upTo(/*quads=*/4);
 
 }  // namespace xqa::detail::cpu

@@ -46,6 +46,7 @@ struct Avx512Widening : Avx512 {
 
 }  // namespace
 
-const Kernels kAvx512Kernels{attend<Float32Math<Avx512Widening>>, readRow<Avx512Widening>, writeRow<Avx512Widening>};
+const Kernels kAvx512Kernels{attend<Float32Math<Avx512Widening>>, readRow<Float32Math<Avx512Widening>>,
+                             writeRow<Avx512Widening>};
 
 }  // namespace xqa::detail::cpu

@@ -12,7 +12,7 @@ struct Armv8 : Neon<Armv8> {};
 
 }  // namespace
 
-const Kernels kNeonKernels{attend<Float32Math<Armv8>>, readRow<Armv8>, writeRow<Armv8>};
+const Kernels kNeonKernels{attend<Float32Math<Armv8>>, readRow<Float32Math<Armv8>>, writeRow<Armv8>};
 
 }  // namespace xqa::detail::cpu
 

@@ -21,6 +21,6 @@ struct Portable {
 
 }  // namespace
 
-const Kernels kPortableKernels{attend<Float32Math<Portable>>, readRow<Portable>, writeRow<Portable>};
+const Kernels kPortableKernels{attend<Float32Math<Portable>>, readRow<Float32Math<Portable>>, writeRow<Portable>};
 
 }  // namespace xqa::detail::cpu

@@ -64,8 +64,8 @@ void listRanges(const Problem& problem, const Task& task, const Tile& tile, int 
                          traitsOf(cache.v.type).bytesFor(problem.valueDim)};
   const Int64 records[] = {recordBytes(cache.k, bytes[0], cache.v, bytes[1]),
                            recordBytes(cache.v, bytes[1], cache.k, bytes[0])};
-  const bool hasRecords = records[0] != 0 || records[1] != 0;
-  for (int side = 0; side < (cache.valuesInKeys ? 1 : 2); ++side) {
+  const bool hasRecords = readsValues(problem) && (records[0] != 0 || records[1] != 0);
+  for (int side = 0; side < (cache.valuesInKeys || !readsValues(problem) ? 1 : 2); ++side) {
     const CacheTensor& tensor = side == 0 ? cache.k : cache.v;
     const TokenScales& scales = tensor.tokenScales;
     const int dim = side == 0 ? problem.dim : problem.valueDim;

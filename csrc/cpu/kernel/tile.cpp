@@ -1,18 +1,42 @@
 #include "cpu/kernel/tile.h"
 
 namespace xqa::detail::cpu {
+namespace {
 
-void Tile::locateTokens(const Problem& problem, const Task& task, int begin, int end) {
+Cover coverOf(const Problem& problem, const Task& task, const MaskRows& mask, int first, int count) {
+  const TokenSet& set = task.tokens;
+  const bool listed = listsTokens(problem);
+  // A token may be listed twice, and then its first rows must start its score afresh even if they do not see it.
+  Cover cover{listed && givesScores(problem), false};
+  for (int index = 0, run = 0; index < count && !cover.isMixed(); index += run) {
+    const int place = set.place(first + index);
+    const int token = listed ? set.tokenAt(problem, task.request, task.firstHead, place) : place;
+    run = listed ? 1 : lesser(count - index, (place < set.sinkEnd ? set.sinkEnd : set.end) - place);
+    if (token != kNoToken) mask.cover(token, run, cover);
+  }
+  return cover;
+}
+
+}  // namespace
+
+void Tile::locateTokens(const Problem& problem, const Task& task, const MaskRows& mask, int begin, int end) {
   const Cache& cache = problem.cache;
   const TokenSet& set = task.tokens;
   const bool listed = listsTokens(problem);
   const int firstDraft = problem.draftMask.data != nullptr ? task.request.prefix() : task.request.length;
-  first = begin;
-  count = clamped(end - begin, 0, task.tileTokens);
+  isMasked = false;
+  for (first = begin;; first += count) {
+    count = clamped(end - first, 0, task.tileTokens);
+    if (count == 0 || !problem.mask.isPresent()) break;
+    const Cover cover = coverOf(problem, task, mask, first, count);
+    isMasked = cover.alters;
+    if (cover.shows) break;
+  }
   paddedCount = roundUp(count, kBlockTokens);
   runCount = 0;
   readsAny = false;
   const int firstPlace = set.place(first), places = set.place(first + count - 1) + 1 - firstPlace;
+  firstToken = !listed && places == count ? firstPlace : kNoToken;
   allSeen = count == paddedCount && (listed || set.allSee(firstPlace, places));
 
   for (int index = 0; index < count; index += runs[runCount++].count) {

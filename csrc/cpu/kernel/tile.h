@@ -1,7 +1,7 @@
 // Where a tile's tokens are stored.
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/kernel/mask.h"
 
 namespace xqa::detail::cpu {
 
@@ -16,12 +16,23 @@ struct Tile {
   int first;  // the task's number for its first place
   int count, paddedCount;
   int runCount;
+  int firstToken;  // if the others follow it one by one, or else kNoToken
   bool readsAny;
-  bool allSeen;  // by every row, padding included
+  bool allSeen;   // by every row, padding included, but for the mask
+  bool isMasked;  // the mask hides or biases some of it
   Run runs[kTileTokens];
 
-  // Takes the first of the task's places number [begin, end).
-  void locateTokens(const Problem& problem, const Task& task, int begin, int end);
+  // Takes the first of the task's places number [begin, end), after any tiles that the mask hides.
+  void locateTokens(const Problem& problem, const Task& task, const MaskRows& mask, int begin, int end);
+
+  // Calls `function(index in the tile, first token, count)` for ranges that hold every token that is read.
+  template <typename Function>
+  XQA_INLINE void forEachRange(const Function& function) const {
+    if (firstToken != kNoToken) return function(0, firstToken, count);
+    for (int run = 0, index = 0; run < runCount; index += runs[run++].count) {
+      if (runs[run].token != kNoToken) function(index, runs[run].token, runs[run].count);
+    }
+  }
 
   // Gives each token's place in a CacheTensor or its TokenScales, and may overrun by kBlockTokens. Padding and tokens
   // that must not be read get zeros, since a weight of 0 would not cancel a NaN.

@@ -74,10 +74,27 @@ struct Vector {
     (store(to + kVector * kLanes, pick<From<Order, kVector * kLanes>>(vectors)), ...);
   }
 
+  // In pieces of kWidth lanes.
+  template <int kWidth = 1>
   static XQA_INLINE void interleave(Floats& a, Floats& b) {
-    const Floats low = shuffle<Alternate>(a, b);
-    b = shuffle<From<Alternate, kLanes>>(a, b);
+    const Floats low = shuffle<Alternate<kWidth>>(a, b);
+    b = shuffle<From<Alternate<kWidth>, kLanes>>(a, b);
     a = low;
+  }
+
+  // Takes a piece of kWidth lanes from each of four vectors in turn.
+  template <int kWidth>
+  static XQA_INLINE void transposeQuad(Floats* vectors) {
+    interleave<kWidth>(vectors[0], vectors[2]);
+    interleave<kWidth>(vectors[1], vectors[3]);
+    interleave<kWidth>(vectors[0], vectors[1]);
+    interleave<kWidth>(vectors[2], vectors[3]);
+  }
+
+  template <typename Lanes, typename Value>
+  static XQA_INLINE void setSpan(Lanes& quad, int row, Value value) {
+    Value* span = reinterpret_cast<Value*>(&quad) + row % kQuad * kSpan;
+    for (int lane = 0; lane < kSpan; ++lane) span[lane] = value;
   }
 
   // Every lane becomes the largest of its span.
@@ -90,7 +107,7 @@ struct Vector {
     }
   }
 
-  // For x <= 0. Zero where the result would be subnormal, as for -inf.
+  // For x <= 88. Zero where the result would be subnormal, as for -inf.
   static XQA_INLINE Floats exp(Floats x) {
     if constexpr (Isa::kScalesByPowers) {
       const Floats exponent = x * kLog2e, fraction = Isa::fractionOf(exponent);
@@ -104,6 +121,8 @@ struct Vector {
       return x < all(-87.F) ? Floats{} : Isa::fma(e.power, e.excess, e.power);
     }
   }
+
+  static XQA_INLINE Floats expOfAny(Floats x) { return x > all(88.F) ? all(__builtin_inff()) : exp(x); }
 
   // Through expm1, to keep its relative accuracy near zero under a large softcap.
   static XQA_INLINE Floats tanh(Floats x) {
@@ -150,8 +169,11 @@ struct Vector {
     static constexpr int source(int lane) { return lane ^ kDistance; }
   };
 
+  template <int kWidth>
   struct Alternate {
-    static constexpr int source(int lane) { return lane / 2 + lane % 2 * kLanes; }
+    static constexpr int source(int lane) {
+      return lane / (2 * kWidth) * kWidth + lane % kWidth + lane / kWidth % 2 * kLanes;
+    }
   };
 
   template <typename Order, int kFirst>
