@@ -67,7 +67,7 @@ if(XQA_PACKAGE_DIR)
   string(REGEX REPLACE "^'(.*)'$" "\\1" pybind11_DIR "${pybind11_DIR}")  # it quotes a path that has spaces
   find_package(pybind11 CONFIG REQUIRED)
 
-  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp csrc/probes/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${binding_sources})
   target_link_libraries(_C PRIVATE xqa)
   target_compile_definitions(_C PRIVATE $<TARGET_PROPERTY:xqa_cpu,COMPILE_DEFINITIONS>)  # the probes follow its paths

@@ -6,9 +6,9 @@
 #include <variant>
 
 #include "call/call.h"
+#include "probes/probes.h"
 #include "python/call_reader.h"
 #include "python/cuda_bindings.h"
-#include "python/probes.h"
 #include "xqa/decoder_xqa_runner.h"
 
 namespace xqa::python {
@@ -109,6 +109,12 @@ void bindImplementations(py::module_& module) {
              return withoutGil(call, [&](const auto& params, const auto& kv) { return runner.explain(params, kv); });
            })
       .def("run", &run<DecoderXQARunner>);
+}
+
+void bindProbes(py::module_& module) {
+  module.def("probe_read", &probes::read, py::call_guard<py::gil_scoped_release>());
+  module.def("probe_multipliers", &probes::multipliers);
+  module.def("probe_multiply", &probes::multiply, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace

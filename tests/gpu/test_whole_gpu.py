@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import xqa
-from xqa._cli.bench.contenders import BLOCK_SIZE, decode_arguments
-from xqa._cli.bench.formats import CACHES
+from xqa._cli.bench.contenders import BLOCK_SIZE, decode_arguments, format_of
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.measure import TOLERANCE
 from xqa._cli.bench.workloads import Workload
@@ -64,10 +63,10 @@ LOADS = {
 def checked_step(workload, size, cache="hnd"):
     """A call whose first answer was right, and that answer."""
     inputs = Inputs(workload, size.device)
-    arguments, options = decode_arguments(inputs, CACHES[cache])
+    arguments, options = decode_arguments(inputs, cache)
     assert xqa.explain(*arguments, **options).impl in ("precompiled", "jit", "cpu")
     out = xqa.decode_attention(*arguments, **options)
-    assert inputs.error_of(out, CACHES[cache].format or inputs.wide) < TOLERANCE
+    assert inputs.error_of(out, format_of(cache, inputs.dtype)) < TOLERANCE
     return lambda: xqa.decode_attention(*arguments, **options), out
 
 

@@ -12,6 +12,7 @@ MAY_INCLUDE = {
     "call": {"common", "xqa"},
     "runner": {"call", "common", "xqa"},
     "cpu": {"call", "common", "xqa"},
+    "probes": {"cpu"},
     "cuda": {"call", "common", "kernels", "xqa"},
 }
 

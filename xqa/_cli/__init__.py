@@ -99,7 +99,7 @@ def _info() -> None:
     rows = [
         ("xqa", f"{xqa.__version__} ({Path(_C.__file__).parent})"),
         ("torch", torch.__version__),
-        ("CPU", _describe_cpu()),
+        ("CPU", describe_cpu_path()),
         *(gpus or [("GPU", "none")]),
         ("NVRTC", _describe_nvrtc()),
         ("precompiled", _describe_precompiled()),
@@ -111,7 +111,7 @@ def _info() -> None:
         print(_NO_GPU)
 
 
-def _describe_cpu() -> str:
+def describe_cpu_path() -> str:
     cache = torch.zeros(1, 1, 1, 8)
     kv = xqa.KVLinearBuffer(cache, cache, layout="HND")
     return f"{xqa.explain(cache[0], kv, torch.tensor([1])).kernel}, {torch.get_num_threads()} threads"

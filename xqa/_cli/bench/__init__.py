@@ -4,19 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import torch
+from xqa._cli.bench.workloads import CACHES, DEFAULT_CACHES, GROUPS, WORKLOADS
 
-from xqa._cli.bench.formats import CACHES, DEFAULT_CACHES
-from xqa._cli.bench.workloads import GROUPS, WORKLOADS
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The flags of a shape, with their defaults. A model's config stands in for the first set.
-LAYER: dict[str, Any] = {"heads": 32, "kv_heads": 8, "dim": 128, "value_dim": None, "latent": False}
+LAYER: dict[str, Any] = {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": None, "latent": False}
 BATCH: dict[str, Any] = {"batch": 1, "length": [4096], "q_len": 1}
 OPTIONS = {
     "window": "pass this window",
     "chunk": "pass this chunk, and time a window of its size too",
-    "listed": "read so many tokens of each request, and time ten times the length and a dense call too",
+    "listed": "read so many tokens of each request, and time a dense call of as many too",
     "shared_prefix": "share so many tokens, and time the call that does not say so too",
 }
 
@@ -35,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, nargs="+", choices=choices, metavar="NAME", help=text)
 
     parser.add_argument("model", nargs="?", help="time its layers: a Hugging Face name, a config.json, or its folder")
-    add_names("--workload", [*GROUPS, *WORKLOADS], "all, and on a CPU the scaling too")
+    add_names("--workload", [*GROUPS, *WORKLOADS], "all")
     add_names("--cache", ["all", *CACHES], ", ".join(DEFAULT_CACHES))
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
-    parser.add_argument("--dtype", default="bf16", choices=DTYPES, help="of queries and of the wide caches")
+    parser.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="default: bf16; on a CPU, fp32 for `small`")
     parser.add_argument("--threads", type=positive, help="default: PyTorch's")
     parser.add_argument("--rounds", type=positive, default=21, help="samples of each contender (default: 21)")
     peers = parser.add_mutually_exclusive_group()
@@ -50,12 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     shape = parser.add_argument_group("a shape of your own", "Several lengths make a ragged batch.")
     for name, default in (LAYER | BATCH).items():
-        flag = f"--{name.replace('_', '-')}"
+        flags = ["--dim"] * (name == "head_dim") + [f"--{name.replace('_', '-')}"]
         if name == "latent":
-            shape.add_argument(flag, action="store_const", const=True, help="values are the keys' leading channels")
+            shape.add_argument(*flags, action="store_const", const=True, help="values are the keys' leading channels")
         else:
-            text = "default: --dim" if name == "value_dim" else f"default: {default}"
-            shape.add_argument(flag, type=positive, nargs="+" if name == "length" else None, metavar="N", help=text)
+            text = "default: --head-dim" if name == "value_dim" else f"default: {default}"
+            count = "+" if name == "length" else None
+            shape.add_argument(*flags, dest=name, type=positive, nargs=count, metavar="N", help=text)
     option = shape.add_mutually_exclusive_group()
     option.add_argument("--append", action="store_true", help="time append_kv of the --q-len new tokens")
     for name, text in OPTIONS.items():

@@ -1,22 +1,23 @@
 """From the flags to a run and its files."""
 
+import functools
 import json
+import os
 import platform
 import re
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import xqa
-from xqa._cli.bench import BATCH, DTYPES, LAYER, OPTIONS, aims, contenders, peers, report, scaling
-from xqa._cli.bench.floor import BANDWIDTH, Probe, make_probes
-from xqa._cli.bench.formats import CACHES, DEFAULT_CACHES, HEADLINE, Cache
+from xqa._cli import describe_cpu_path
+from xqa._cli.bench import BATCH, LAYER, OPTIONS, aims, contenders, entries, peers, report
+from xqa._cli.bench.floor import Probe, make_probes
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.measure import Result, measure
-from xqa._cli.bench.workloads import GROUPS, WORKLOADS, Workload
+from xqa._cli.bench.workloads import CACHES, DEFAULT_CACHES, GROUPS, WORKLOADS, Workload
 from xqa._jit.model_config import read_model
 
 SWEPT_WORKLOADS = ["short", "llama-8b", "ragged", "shard", "mla-128"]
@@ -54,7 +55,7 @@ def own_workloads(options: Namespace) -> list[Workload]:
         if heads % kv_heads or q_len > min(lengths):
             raise ValueError("--heads must be a multiple of --kv-heads, and --q-len at most --length")
         if latent and (value_dim or dim) > dim:
-            raise ValueError("--latent needs a --value-dim of at most --dim")
+            raise ValueError("--latent needs a --value-dim of at most --head-dim")
         name = f"layer-{number}" if options.model else "custom"
         workloads.append(
             Workload(name, heads, kv_heads, dim, lengths, q_len, value_dim, latent, appends=options.append, **option)
@@ -67,9 +68,9 @@ def grid_workloads(names: list[str]) -> list[Workload]:
 
 
 def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dtype) -> list[contenders.Contender]:
-    def caches(*default: str) -> list[Cache]:
+    def caches(*default: str) -> list[str]:
         names = options.cache or default
-        return [CACHES[name] for name in (CACHES if "all" in names else dict.fromkeys(names))]
+        return CACHES if "all" in names else list(dict.fromkeys(names))
 
     has_both = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     kernel_types = options.kernel_type or (["auto", "ampere", "hopper"] if has_both else ["auto"])
@@ -82,73 +83,68 @@ def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dty
     chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
     for cache in caches("hnd", "fp8"):
         chosen += [contenders.with_kernel(contenders.xqa_contender(cache, dtype), each) for each in named]
+    chosen += entries.contenders(dtype) if "auto" in kernel_types else []
     return chosen if options.no_peers else [*chosen, *peers.peers_on(device, dtype, not options.no_optional_peers)]
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
+def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    path = contenders.prepare_xqa(Inputs(scaling.TINY, device, dtype), cache=CACHES["hnd"]).kernel
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads, {path}"
+    return f"{model[1] if model else platform.machine()}, {describe_cpu_path()}"
 
 
-def measure_scaling(dtype: torch.dtype, bandwidth: Probe, rounds: int) -> dict[str, dict]:
-    speedups = {name: scaling.thread_speedup(WORKLOADS[name], dtype, bandwidth, rounds) for name in ("long", "ragged")}
-    return {
-        "thread_speedup": speedups,
-        "ten_times_the_length": scaling.length_scaling(WORKLOADS["long"], dtype, rounds),
-        "tiny_call_seconds": scaling.tiny_call(dtype, rounds),
-    }
-
-
-def conclude(results: list[Result], options: Namespace, device: torch.device) -> None:
-    """A sweep's means are over all that it ran. Otherwise they are over the workloads that every peer can run."""
-    alike = [result for result in results if options.sweep or result.workload in GROUPS["dense"]]
-    if len(alike) > 1:
-        print(f"\n{report.summary(alike)}")
-    if device.type == "cuda" and not options.sweep:
-        print("\naims", *aims.verdicts(results), sep="\n  ")
-
-
-def write(record: dict[str, Any], path: Path) -> None:
+def write(title: str, results: list[Result], path: Path) -> None:
     """Whole or not at all, since a run may be killed."""
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(json.dumps(record, indent=1))
-    unfinished.replace(path)
+    record = {"hardware": title, "torch": torch.__version__, "results": [asdict(result) for result in results]}
+    path.with_suffix(".part").write_text(json.dumps(record, indent=1))
+    path.with_suffix(".part").replace(path)
 
 
-def main(options: Namespace) -> None:
-    device, dtype, own = choose_device(options), DTYPES[options.dtype], own_workloads(options)
+def require_floor(results: list[Result]) -> None:
+    """XQA_CPU_ISA holds back the floor and xqa, but no peer."""
+    for result in results:
+        for row in result.rows:
+            if row.beats_floor and (row.library == "xqa" or not os.environ.get("XQA_CPU_ISA")):
+                where = f"{row.name} reaches {row.floor_share:.0%} of it on {result.workload.name}"
+                raise RuntimeError(f"a contender beats the floor, so a probe is too slow or a cache was warm: {where}")
+
+
+def main(options: Namespace) -> list[Result]:
+    device, own, threads = choose_device(options), own_workloads(options), options.threads or torch.get_num_threads()
     grid = grid_workloads(options.workload or ([] if own else SWEPT_WORKLOADS if options.sweep else list(GROUPS)))
     if device.type == "cuda" and not options.sweep:
-        grid += [workload.times_batch(8) for workload in grid]
+        grid += [workload.times_batch(8) for workload in grid if not workload.hot]
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / f"{'sweep' if options.sweep else device.type}.json"
 
-    threads = options.threads or torch.get_num_threads()
-    entrants = choose_contenders(options, device, dtype)
-    torch.set_num_threads(threads)  # after importing the peers, which may change it
-    title = f"{describe(device, dtype)}, {options.dtype}"
+    @functools.cache
+    def field(dtype: torch.dtype) -> tuple[list[contenders.Contender], dict[str, Probe]]:
+        entrants = choose_contenders(options, device, dtype)
+        torch.set_num_threads(threads)  # after importing the peers, which may change it
+        return entrants, make_probes(device, dtype)
+
+    torch.set_num_threads(threads)
+    title, results = describe(device), []
     print(f"xqa {xqa.__version__}, torch {torch.__version__}, {title}")
-
-    probes, results = make_probes(device, dtype), []
-    record: dict[str, Any] = {"hardware": title, "torch": torch.__version__, "results": []}
     for workload in [*grid, *own]:
-        results.append(measure(Inputs(workload, device, dtype), entrants, probes, options.rounds))
-        print(f"\n{report.table(results[-1])}", flush=True)
-        record["results"].append(asdict(results[-1]))
-        write(record, path)
-    conclude(results, options, device)
-    if device.type == "cpu" and not own and not options.workload:
-        record["scaling"] = measure_scaling(dtype, probes[BANDWIDTH], options.rounds)
-        print(f"\n{report.scaling_lines(record['scaling'], threads)}")
-        write(record, path)
-    print(f"\nWrote {path}")
+        name = options.dtype or ("fp32" if workload.hot and device.type == "cpu" else "bf16")
+        dtype = xqa.KVFormat.of(name).dtype
+        results.append(measure(Inputs(workload, device, dtype), *field(dtype), options.rounds))
+        print(f"\n{workload}, {name}\n{report.table(results[-1])}", flush=True)
+        write(f"{title}, {options.dtype or 'bf16'}", results, path)
 
-    if plotted := [result for result in results if result.find("xqa", HEADLINE)]:
+    # A sweep's means are over all that it ran. Otherwise they are over the workloads that every peer can run.
+    if len(alike := [result for result in results if options.sweep or result.workload in GROUPS["dense"]]) > 1:
+        print(f"\n{report.summary(alike)}")
+    if verdicts := aims.verdicts(results, device.type):
+        print("\naims", *verdicts, sep="\n  ")
+    print(f"\nWrote {path}")
+    if plotted := [result for result in results if result.find("xqa", "hnd") and not result.workload.hot]:
         try:
             report.plot(plotted, title, path.with_suffix(".png"))
             print(f"Wrote {path.with_suffix('.png')}")
         except ImportError:
             print("No plot: pip install matplotlib")
+    require_floor(results)
+    return results

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import xqa
-from xqa import _C
-from xqa._cli.bench.formats import Cache, Format
+from xqa import _C, KVFormat
+from xqa._caches import Layout
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.workloads import Workload
 
 BLOCK_SIZE = 16
 SPIN_SECONDS = 0.02
+INDEXED_TOKENS = 2048
 
 # Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
 RING = {"stages": (2, 3, 4, 6, 8), "tile_tokens": (16, 32, 64, 128), "blocks_per_sm": (1, 2)}
@@ -41,7 +42,7 @@ class Prepared:
 class Contender:
     library: str
     variant: str
-    format: Format
+    format: KVFormat
     prepare: Callable[..., Prepared]
     enters: Callable[[Workload], bool] = lambda work: True
     setting: Callable[[], AbstractContextManager] = nullcontext  # in force around its calls
@@ -67,11 +68,23 @@ def with_own_threads() -> Iterator[None]:
     time.sleep(SPIN_SECONDS)
 
 
-def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, Tensor], dict[str, Any]]:
+def format_of(cache: str, dtype: torch.dtype) -> KVFormat:
+    format = KVFormat.NAMED.get(cache) or KVFormat(dtype)
+    return replace(format, rotary_dtype=dtype) if format.rotary_dtype else format
+
+
+def with_best_tokens(scores: Callable[[], Tensor]) -> Prepared:
+    """An indexer's work ends with its choice."""
+    return Prepared(lambda: (each := scores(), each.topk(min(INDEXED_TOKENS, each.shape[-1]), sorted=False))[0])
+
+
+def decode_arguments(inputs: Inputs, cache: str) -> tuple[tuple[Tensor, Any, Tensor], dict[str, Any]]:
     """The workload as a call of `decode_attention`."""
-    work, format = inputs.workload, cache.format or inputs.wide
-    kv = inputs.paged(format, cache.layout, BLOCK_SIZE) if cache.paged else inputs.linear(format)
-    q, options = inputs.q, dict[str, Any](window=work.window, chunk=work.chunk)
+    work, format = inputs.workload, format_of(cache, inputs.dtype)
+    layout: Layout = "NHD" if cache == "nhd" else "HND"
+    kv = inputs.linear(format) if cache == "linear" else inputs.paged(format, layout, BLOCK_SIZE)
+    given = {"window": work.window, "chunk": work.chunk, "mask": inputs.mask()}
+    q, options = inputs.q, {name: value for name, value in given.items() if value is not None}
     if "mixed" in work.features:
         options |= {"cu_seqlens_q": inputs.cu_seqlens_q, "max_q_len": max(work.q_lens)}
     else:
@@ -83,12 +96,12 @@ def decode_arguments(inputs: Inputs, cache: Cache) -> tuple[tuple[Tensor, Any, T
         options["token_indices"] = inputs.token_lists()[:, None].expand(*q.shape[:2], -1)
     if work.shared_prefix and work.declares_prefix:
         options["shared_prefix"] = work.shared_prefix
-    if format.rotary:
-        options["qv"], q = q.split([work.out_dim, format.rotary], dim=-1)
+    if format.rotary_dtype:
+        options["qv"], q = q.tensor_split([work.out_dim], dim=-1)
     return (q, kv, pad(inputs.seq_lens, (0, work.padding))), options
 
 
-def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
+def prepare_xqa(inputs: Inputs, *, cache: str, **choice: Any) -> Prepared:
     """`choice` is of an implementation and a kernel type."""
     (q, kv, seq_lens), options = decode_arguments(inputs, cache)
     options |= choice
@@ -96,6 +109,10 @@ def prepare_xqa(inputs: Inputs, *, cache: Cache, **choice: Any) -> Prepared:
     if inputs.workload.appends:
         k, v = (each.unflatten(0, q.shape[:2]) for each in inputs.new_tokens())
         return Prepared(partial(xqa.append_kv, kv, k, v, seq_lens, **choice), lambda _: attend())
+    if inputs.workload.scores == "index":
+        return with_best_tokens(partial(xqa.index_scores, q, kv, seq_lens, inputs.head_weights[:, None], **options))
+    if inputs.workload.scores:
+        return Prepared(partial(xqa.attention_scores, q, kv, seq_lens, attend(return_lse=True)[1], **options))
     return Prepared(attend, kernel=xqa.explain(q, kv, seq_lens, **options).kernel)
 
 
@@ -103,15 +120,10 @@ def is_deepseek(work: Workload) -> bool:
     return work.latent and (work.dim, work.out_dim) == (576, 512) and not work.appends
 
 
-def xqa_contender(cache: Cache, dtype: torch.dtype, impl: str = "auto") -> Contender:
-    format = cache.format or Format(dtype)
-    return Contender(
-        "xqa",
-        cache.variant,
-        format,
-        partial(prepare_xqa, cache=cache, impl=impl),
-        lambda work: not format.rotary or (is_deepseek(work) and dtype.itemsize == 2),
-    )
+def xqa_contender(cache: str, dtype: torch.dtype, impl: str = "auto") -> Contender:
+    format = format_of(cache, dtype)
+    contender = Contender("xqa", cache, format, partial(prepare_xqa, cache=cache, impl=impl))
+    return replace(contender, enters=is_deepseek) if format.rotary_dtype else contender
 
 
 @contextmanager
@@ -133,7 +145,7 @@ def with_kernel(contender: Contender, kernel_type: str, **tuning: int) -> Conten
     )
 
 
-def sweep_contenders(cache: Cache, dtype: torch.dtype, kernel_types: Iterable[str]) -> list[Contender]:
+def sweep_contenders(cache: str, dtype: torch.dtype, kernel_types: Iterable[str]) -> list[Contender]:
     """Each type as it ships, and then with each tuning, which only the JIT takes."""
     shipped, compiled = xqa_contender(cache, dtype), xqa_contender(cache, dtype, "jit")
     return [

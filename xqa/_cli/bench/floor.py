@@ -1,8 +1,10 @@
-"""Probes of the device's read bandwidth and peak rate. They are timed in turn with the contenders."""
+"""Probes of the device's read bandwidth and peak rates. They are timed in turn with the contenders."""
 
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import SupportsFloat
 
@@ -10,8 +12,8 @@ import torch
 
 from xqa import _C
 
-BANDWIDTH, SHUFFLED_BANDWIDTH, PEAK_RATE = "bandwidth", "shuffled_bandwidth", "peak_rate"
-BLOCK_BYTES = 32768  # 16 tokens of 8 heads x 128 in bf16
+BANDWIDTH, FLOAT_RATE, INTEGER_RATE = "bandwidth", "float_rate", "integer_rate"
+STREAMS, PREFETCH_BYTES = (1, 2, 4, 6, 8, 16), (0, 256, 1024, 8192)  # which pair reads fastest depends on the CPU
 MOST_COLD_BYTES = 512 << 20  # so that all contenders fit in memory; a larger cache is emptied by the others' turns
 
 
@@ -19,6 +21,16 @@ MOST_COLD_BYTES = 512 << 20  # so that all contenders fit in memory; a larger ca
 class Probe:
     call: Callable[[], SupportsFloat]
     work: float  # bytes or operations
+    result: float  # what it returns if it has skipped nothing
+
+    def rate(self) -> float:
+        if abs((result := float(self.call())) - self.result) > 0.01 * self.result:
+            raise RuntimeError(f"a probe skipped work: it gave {result}, not {self.result}")
+        return self.work / min(timeit.repeat(lambda: float(self.call()), number=1, repeat=3))
+
+
+def fastest(probes: Iterable[Probe]) -> Probe:
+    return max(probes, key=Probe.rate)
 
 
 def cold_bytes(device: torch.device) -> int:
@@ -30,41 +42,34 @@ def cold_bytes(device: torch.device) -> int:
     return min(4 * largest, MOST_COLD_BYTES)
 
 
-def require_result(probe: Probe, expected: float) -> Probe:
-    result = float(probe.call())
-    if abs(result - expected) > 0.01 * expected:
-        raise RuntimeError(f"a probe skipped work: it gave {result}, not {expected}")
-    return probe
-
-
 def torch_probes(device: torch.device, dtype: torch.dtype, read_bytes: int, side: int = 4096) -> dict[str, Probe]:
     """On random numbers: a GPU draws less power on constant ones, and so runs faster than it would on a cache."""
-    values = torch.rand(read_bytes // 4, device=device)
-    matrix = torch.randn(side, side, dtype=dtype, device=device)
-    corner = float(matrix[-1].float().square().sum())
+    values, matrix = torch.rand(read_bytes // 4096, 1024, device=device), torch.randn(side, side).to(device, dtype)
+    sums = values.sum, lambda: values.sum(0).sum(), lambda: values.sum(1).sum()
+    multiply = Probe(lambda: (matrix @ matrix.T)[-1, -1], 2 * side**3, float(matrix[-1].float().square().sum()))
     return {
-        BANDWIDTH: require_result(Probe(values.sum, read_bytes), len(values) / 2),
-        PEAK_RATE: require_result(Probe(lambda: (matrix @ matrix.T)[-1, -1], 2 * side**3), corner),
+        BANDWIDTH: fastest(Probe(each, values.nbytes, values.numel() / 2) for each in sums),
+        FLOAT_RATE: fastest([multiply]),
     }
 
 
-def cpu_probes(dtype: torch.dtype, read_bytes: int) -> dict[str, Probe]:
+def cpu_probes(dtype: torch.dtype, read_bytes: int, steps: int = 1 << 20) -> dict[str, Probe]:
     """PyTorch's own sum and matrix product fall well short of a CPU's limits, and would flatter every contender."""
-    blocks = read_bytes // BLOCK_BYTES
+    ones, threads = torch.ones(read_bytes // 4), torch.get_num_threads()
 
-    def reader(order: torch.Tensor) -> Probe:
-        ones, offsets = torch.ones(blocks * BLOCK_BYTES // 4), torch.cat([order, order[:1]]) * BLOCK_BYTES
+    def reader(streams: int, ahead: int) -> Probe:
+        return Probe(lambda: _C.probe_read(ones.data_ptr(), read_bytes, streams, ahead, threads), read_bytes, len(ones))
 
-        def read() -> float:
-            return _C.probe_read(ones.data_ptr(), offsets.data_ptr(), blocks, BLOCK_BYTES, torch.get_num_threads())
+    def multiplier(*operands: str) -> Probe:
+        names = [name for name in _C.probe_multipliers() if name.startswith(operands)]
+        counts = {name: steps * _C.probe_multiply(name, 1, threads) for name in names}
+        return fastest(Probe(partial(_C.probe_multiply, name, steps, threads), 2 * n, n) for name, n in counts.items())
 
-        return require_result(Probe(read, ones.nbytes), len(ones))
-
-    multiply = partial(_C.probe_multiply, 1 << 20, dtype == torch.bfloat16, torch.get_num_threads())
+    floats = ("fp32", "bf16") if dtype == torch.bfloat16 else ("fp32",)
     return {
-        BANDWIDTH: reader(torch.arange(blocks)),
-        SHUFFLED_BANDWIDTH: reader(torch.randperm(blocks)),
-        PEAK_RATE: Probe(multiply, 2 * multiply()),
+        BANDWIDTH: fastest(reader(*pattern) for pattern in product(STREAMS, PREFETCH_BYTES)),
+        FLOAT_RATE: multiplier(*floats),
+        INTEGER_RATE: multiplier("int16", *floats),
     }
 
 

@@ -3,22 +3,28 @@
 from collections.abc import Callable
 from copy import copy
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import xqa
+from xqa import Encoded, KVFormat
 from xqa._caches import Layout
-from xqa._cli.bench.formats import EIGHT_BIT_SCALE, FP8, Format, Stored
 from xqa._cli.bench.workloads import Workload
 
+FP8, INT8 = KVFormat.of("fp8"), KVFormat.of("int8")
 DISTINCT_VECTORS = 16384
 LARGEST_LINEAR_BUFFER = 16 << 30
 REFERENCE_LOGITS = 1 << 25  # at once
 
 Gather = Callable[[Tensor, int], Tensor]  # from a table of vectors, and 0 for K or 1 for V, to a tensor of the cache
+
+
+def scale_of(format: KVFormat) -> float:
+    """Of a whole cache."""
+    return 1 / 32 if format.is_narrow and not format.scale_dtype else 1.0
 
 
 class Inputs:
@@ -31,14 +37,15 @@ class Inputs:
     def __init__(self, workload: Workload, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
         torch.manual_seed(0)
         self.workload, self.device, self.dtype = workload, device, dtype
-        self.wide = Format(dtype)
+        self.wide = KVFormat(dtype)
         self._q_starts = [0, *accumulate(workload.q_lens)]
         self.q = (1.5 * torch.randn(self._q_starts[-1], workload.heads, workload.dim)).to(device, dtype)
         self.seq_lens = self.indices(workload.lengths)
         self.cu_seqlens_q = self.indices(self._q_starts)
+        self.head_weights = torch.rand(self.q.shape[:-1]).to(device)
 
         codes = (24 * torch.randn(DISTINCT_VECTORS, max(workload.dim, workload.out_dim))).round().clamp(-120, 120)
-        self._vectors = codes.to(FP8.dtype).float() * EIGHT_BIT_SCALE
+        self._vectors = codes.to(FP8.dtype).float() * scale_of(FP8)
         # Per request: [K or V, tokens, kv_heads].
         self._choices = [torch.randint(DISTINCT_VECTORS, (2, n, workload.kv_heads)) for n in workload.lengths]
         for choices in self._choices[1:]:
@@ -51,15 +58,26 @@ class Inputs:
     def numbered_copy(self, number: int) -> "Inputs":
         """The same values, in memory that no other number reads: another list of a cache's tokens, or another cache."""
         twin, work = copy(self), self.workload
-        lists_per_cache = min(work.lengths) // work.listed if work.listed else 1
+        lists_per_cache = min(work.lengths) // work.chosen if work.chosen else 1
         twin._cache_number, twin._list_number = divmod(number, lists_per_cache)
         return twin
 
     def token_lists(self) -> Tensor:
-        """[batch, listed]"""
-        work = self.workload
-        orders = self._once(("orders",), lambda: [torch.randperm(length) for length in work.lengths])
-        return self.indices(torch.stack([order.split(work.listed)[self._list_number] for order in orders]))
+        """[batch, chosen]"""
+        work, order_of = self.workload, torch.randperm if self.workload.listed else torch.arange
+        orders = self._once(("orders",), lambda: [order_of(length) for length in work.lengths])
+        return self.indices(torch.stack([order.split(work.chosen)[self._list_number] for order in orders]))
+
+    def mask(self) -> Tensor | None:
+        """[batch, 1, heads or 1, tokens]"""
+        work, drawn = self.workload, torch.Generator().manual_seed(0)
+        shape = work.batch, 1, work.heads if work.mask == "bias" else 1, max(work.lengths)
+        if work.shown:
+            shown = self.token_lists()[:, None, None].long()
+            return self.q.new_zeros(shape, dtype=torch.bool).scatter_(-1, shown, True)
+        if work.mask == "bias":
+            return torch.randn(shape, generator=drawn).to(self.q)
+        return (torch.rand(shape, generator=drawn) > 1 / 8).to(self.device) if work.mask else None
 
     def indices(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=self.device)
@@ -72,18 +90,20 @@ class Inputs:
     def new_tokens(self) -> tuple[Tensor, Tensor]:
         """The K and V of the new tokens, in the form of `q`."""
         newest = [choices[:, -q_len:] for choices, q_len in zip(self._choices, self.workload.q_lens, strict=True)]
-        k, v = self._wide_tensors(self._gather(torch.cat(newest, dim=1)[:, None], "NHD"))
-        return k[0], v[0]
+        kv = self._cache(self.wide, self._gather(torch.cat(newest, dim=1)[:, None], "NHD"), "NHD")
+        return kv.k[0], kv.v[0]
 
-    def dense(self, requests: slice, layout: str) -> tuple[Tensor, Tensor]:
+    def dense(self, requests: slice, layout: Layout) -> tuple[Tensor, Tensor]:
         """Requests of one length, a row each, in the queries' type."""
-        return self._wide_tensors(self._gather(torch.stack(self._choices[requests], dim=1), layout))
+        gather = self._gather(torch.stack(self._choices[requests], dim=1), layout)
+        kv = self._once((self._cache_number, requests.start, layout), lambda: self._cache(self.wide, gather, layout))
+        return kv.k, kv.v
 
-    def linear(self, format: Format) -> xqa.KVLinearBuffer:
+    def linear(self, format: KVFormat) -> xqa.KVLinearBuffer:
         """HND, with rows as long as the longest request. The slots past a request's end are never touched."""
         work = self.workload
         rows, slots = work.batch + work.padding, max(work.lengths)
-        if rows * slots * format.token_bytes(work) > LARGEST_LINEAR_BUFFER:
+        if rows * slots * work.token_bytes(format) > LARGEST_LINEAR_BUFFER:
             raise MemoryError("the padded buffer would be too large")
 
         def gather(vectors: Tensor, part: int) -> Tensor:
@@ -92,32 +112,35 @@ class Inputs:
                 buffer[row, :, : choices.shape[1]] = self._gather(choices[:, None], "HND")(vectors, part)[0]
             return buffer
 
-        return xqa.KVLinearBuffer(layout="HND", **self._cache_arguments(format, gather))
+        return self._cache(format, gather, "HND")
 
-    def paged(self, format: Format, layout: str, block_size: int) -> xqa.KVBlockArray:
+    def paged(self, format: KVFormat, layout: Layout, block_size: int) -> xqa.KVBlockArray:
         """With its blocks in shuffled order. One that is appended to is nobody else's."""
 
         def make() -> xqa.KVBlockArray:
             blocks, table = self._shuffled_blocks(block_size)
-            arguments = self._cache_arguments(format, self._gather(blocks, layout))
-            return xqa.KVBlockArray(block_table=table, layout=cast(Layout, layout), **arguments)
+            return self._cache(format, self._gather(blocks, layout), layout, table)
 
         return make() if self.workload.appends else self._once((self._cache_number, format, layout, block_size), make)
 
-    def error_of(self, out: Tensor, format: Format) -> float:
+    def error_of(self, out: Tensor, format: KVFormat) -> float:
         """The largest relative L2 error of any one token's head. Rows of padding may follow the tokens'."""
         work = self.workload
-        keys = self._stored(format, work.dim).real
-        values = keys[:, : work.out_dim] if work.latent else self._stored(format, work.out_dim).real
+        dims = work.dim, work.dim if work.latent else work.out_dim
+        keys, values = (format.decode(*self._encoded(format, dim)) * scale_of(format) for dim in dims)
         is_exact = torch.equal(keys, self._vectors[:, : work.dim])
-        expected = self._once(("expected", is_exact or format), lambda: self._reference(keys, values))
+        expected = self._once(
+            ("expected", is_exact or format), lambda: self._reference(keys, values[:, : work.out_dim])
+        )
+        out = out[..., : expected.shape[-1]].nan_to_num(torch.nan, neginf=0) if work.scores else out
         difference = out.reshape(-1, *expected.shape[1:])[: len(expected)].float() - expected
         return (difference.norm(dim=-1) / expected.norm(dim=-1)).max().item()
 
     def _reference(self, keys: Tensor, values: Tensor) -> Tensor:
-        """Attention as it is defined, in float32, over these tables of vectors."""
+        """Attention or the scores as they are defined, in float32, over these tables of vectors."""
         work, keys, values, outs = self.workload, keys.to(self.device), values.contiguous().to(self.device), []
-        lists = self.token_lists().long() if work.listed else None
+        lists, mask = self.token_lists().long() if work.chosen else None, self.mask() if work.mask else None
+        bias = mask if mask is None or mask.is_floating_point() else mask.float().log()
         for request, (length, q_len) in enumerate(zip(work.lengths, work.q_lens, strict=True)):
             positions = range(length - q_len, length)
             bounds = self.indices([(work.first_seen(position), position) for position in positions])
@@ -128,8 +151,17 @@ class Inputs:
             at_once = max(1, REFERENCE_LOGITS // (work.heads * len(tokens)))
             for q, bound in zip(queries.split(at_once), bounds.split(at_once), strict=True):
                 logits = torch.einsum("qhgd,htd->hgqt", q, k) * work.dim**-0.5
-                weights = logits.masked_fill((tokens < bound[:, :1]) | (tokens > bound[:, 1:]), -torch.inf).softmax(-1)
-                outs.append(torch.einsum("hgqt,htd->qhgd", weights, v).flatten(1, 2))
+                if bias is not None:
+                    logits += bias[request, 0][:, tokens].expand(work.heads, -1).reshape(*q.shape[1:3], 1, -1)
+                logits.masked_fill_((tokens < bound[:, :1]) | (tokens > bound[:, 1:]), -torch.inf)
+                if work.scores == "index":
+                    weights = logits.relu() * self.head_weights[request].view(work.kv_heads, -1, 1, 1)
+                else:
+                    weights = logits.softmax(-1)
+                if work.scores:
+                    outs.append(pad(weights.sum(1).transpose(0, 1), (0, max(work.lengths) - length)))
+                else:
+                    outs.append(torch.einsum("hgqt,htd->qhgd", weights, v).flatten(1, 2))
         return torch.cat(outs)
 
     def _cached_choices(self) -> list[Tensor]:
@@ -151,43 +183,21 @@ class Inputs:
         rows = [first, *(torch.cat([first[:shared], row]) for row in others)]
         return blocks[:, places.argsort()], self.indices(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
 
-    def _wide_tensors(self, gather: Gather) -> tuple[Tensor, Tensor]:
-        arguments = self._cache_arguments(self.wide, gather)
-        return arguments["k"], arguments["v"]
+    def _cache(self, format: KVFormat, gather: Gather, layout: Layout, table: Tensor | None = None) -> Any:
+        def gathered(dim: int, side: int) -> Encoded:
+            parts = [part.to(self.device) for part in self._encoded(format, dim) if part is not None]
+            if format.rotary_dtype:  # DeepSeek's tokens are packed records
+                return format.view(gather(torch.cat([part.view(torch.uint8) for part in parts], dim=1), side), dim)
+            return Encoded(*(gather(part, side) for part in parts))
 
-    def _cache_arguments(self, format: Format, gather: Gather) -> dict[str, Any]:
-        def gathered(dim: int, part: int) -> list[Any]:
-            stored = self._stored(format, dim)
-            return [
-                table if table is None else gather(table.to(self.device), part)
-                for table in (stored.data, stored.scales)
-            ]
+        work, keys, scale = self.workload, gathered(self.workload.dim, 0), scale_of(format)
+        values = format.latent_values(keys, work.out_dim) if work.latent else gathered(work.out_dim, 1)
+        return format.cache(keys, values, table, layout=layout, k_scale=scale, v_scale=scale)
 
-        work, v_dim = self.workload, self.workload.out_dim
-        k, k_scales = gathered(work.dim, 0)
-        if format.rotary:
-            v, v_scales, k = k.tensor_split([v_dim, format.vector_bytes(v_dim)], dim=-1)
-            v, v_scales, k = v.view(format.dtype), v_scales.view(format.scale_type), k.view(self.dtype)
-        elif work.latent:
-            v = k[..., : format.elements(v_dim)]
-            v_scales = k_scales[..., : format.groups(v_dim)] if format.scale_type else None
-        else:
-            v, v_scales = gathered(v_dim, 1)
-        scales = {"k_scale": format.scale, "v_scale": format.scale}
-        return {"k": k, "v": v, "k_token_scales": k_scales, "v_token_scales": v_scales, **scales}
+    def _encoded(self, format: KVFormat, dim: int) -> Encoded:
+        return self._once((format, dim), lambda: format.encode(self._vectors[:, :dim] / scale_of(format)))
 
-    def _stored(self, format: Format, dim: int) -> Stored:
-        def make() -> Stored:
-            vectors = self._vectors[:, : dim - format.rotary]
-            stored, rotary = format.store(vectors.contiguous()), self._vectors[:, dim - format.rotary : dim]
-            if not format.rotary or stored.scales is None:
-                return stored
-            parts = [part.view(torch.uint8) for part in (stored.data, stored.scales, rotary.to(self.dtype))]
-            return Stored(torch.cat(parts, dim=1), None, torch.cat([stored.real, rotary], dim=1))
-
-        return self._once((format, dim), make)
-
-    def _gather(self, choices: Tensor, layout: str) -> Gather:
+    def _gather(self, choices: Tensor, layout: Layout) -> Gather:
         """`choices` is [K or V, rows, slots, kv_heads]."""
         choices = (choices.transpose(2, 3) if layout == "HND" else choices).to(self.device)
 

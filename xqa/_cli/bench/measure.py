@@ -1,25 +1,30 @@
 """Checks contenders' answers and times them in turn, on cold caches."""
 
+import ctypes
 import math
 import random
-import statistics
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
 
 import torch
 
 import xqa
 from xqa._cli.bench.contenders import Contender
-from xqa._cli.bench.floor import BANDWIDTH, PEAK_RATE, Probe, cold_bytes
-from xqa._cli.bench.formats import Format
+from xqa._cli.bench.floor import BANDWIDTH, FLOAT_RATE, INTEGER_RATE, Probe, cold_bytes
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.workloads import Workload
+from xqa._dispatch.call import FP4
 
 TOLERANCE = 0.01
 PEER_TOLERANCE = 0.1  # some round queries and weights to FP8; the table shows each one's error
+NOISE = 0.05  # by which a contender's median may beat the probes' fastest samples
 MOST_COPIES = 256
 MOST_CPU_OPERATIONS = 20e9  # in a sample; a call with so many is not limited by where its cache is
+HOT_CALLS = 100
 CALLS_PER_GRAPH = 10
 
 Timer = Callable[[], float]  # takes one sample, in seconds per call
@@ -36,11 +41,13 @@ class Row:
     kernel: str | None
     narrow: bool  # whether the cache has 8 bits a value or fewer
     error: float
-    seconds: float
-    spread: float  # the samples' interquartile range over their median
-    bytes_per_second: float
-    floor_share: float
-    memory_bound: bool  # whether bandwidth sets the floor
+    extra_bytes: int  # the most memory that a call takes, its result included
+    seconds: float = math.nan
+    spread: float = math.nan  # the samples' interquartile range over their median
+    bytes_per_second: float = math.nan
+    floor_share: float = math.nan
+    memory_bound: bool = True  # whether bandwidth sets the floor
+    beats_floor: bool = False
     over_best_peer: float | None = None
 
     @property
@@ -62,25 +69,16 @@ class Result:
         return min(rows, key=lambda row: row.seconds, default=None)
 
 
-def wall_timer(calls: Sequence[Callable[[], object]]) -> Timer:
-    def sample() -> float:
+def timer_of(calls: Sequence[Callable[[], object]], in_graph: bool = False) -> Timer:
+    """A graph's replay counts every launch that a call makes, and none of the host's time."""
+
+    def on_host() -> float:
         start = time.perf_counter()
         for call in calls:
             call()
         return (time.perf_counter() - start) / len(calls)
 
-    return sample
-
-
-def graph_timer(calls: Sequence[Callable[[], object]]) -> Timer:
-    """A replay counts every launch that a call makes, and none of the host's time."""
-    calls = list(calls) * math.ceil(CALLS_PER_GRAPH / len(calls))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-
-    def sample() -> float:
+    def replay() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # keeps the GPU busy while the timed replay is queued
         start.record()
@@ -89,43 +87,54 @@ def graph_timer(calls: Sequence[Callable[[], object]]) -> Timer:
         end.synchronize()
         return start.elapsed_time(end) / 1000 / len(calls)  # `calls` also keeps the graph's tensors alive
 
-    return sample
+    if not in_graph:
+        return on_host
+    calls, graph = list(calls) * math.ceil(CALLS_PER_GRAPH / len(calls)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        on_host()
+    return replay
 
 
-def timer_of(calls: Sequence[Callable[[], object]], device: torch.device) -> Timer:
-    return graph_timer(calls) if device.type == "cuda" else wall_timer(calls)
+def extra_bytes_of(call: Callable[[], object], device: torch.device) -> int:
+    def peak() -> int:
+        if device.type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed memory unseen
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = peak()
+    call()
+    return peak() - before
 
 
-@dataclass(frozen=True)
-class Entrant:
-    """A contender that gave the right answer."""
-
-    contender: Contender
-    workload: Workload
-    timer: Timer
-    error: float
-    kernel: str | None
-
-
-def enter(contender: Contender, inputs: Inputs) -> Entrant:
-    """A sample passes over enough copies of the cache that none stays in the hardware's."""
-    work = inputs.workload
-    copies = math.ceil(cold_bytes(inputs.device) / (work.tokens_read * contender.format.token_bytes(work)))
-    if inputs.device.type == "cpu" and work.operations:
+def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
+    """Of a contender that gives the right answer. A sample passes over so many caches that each is cold."""
+    work, on_gpu = inputs.workload, inputs.device.type == "cuda"
+    copies = min(MOST_COPIES, math.ceil(cold_bytes(inputs.device) / work.bytes_read(contender.format)))
+    if work.operations and not on_gpu:
         copies = min(copies, math.ceil(MOST_CPU_OPERATIONS / work.operations))
     with contender.setting():
         first = contender.prepare(inputs)
         error = inputs.error_of(first.result(first.call()), contender.format)
         if not error <= (TOLERANCE if contender.library == "xqa" else PEER_TOLERANCE):
             raise WrongAnswer(f"{contender.name} is off by {error:.1%} on {work.name}")
-        others = [contender.prepare(inputs.numbered_copy(n)) for n in range(1, min(copies, MOST_COPIES))]
-        timer = timer_of([each.call for each in [first, *others]], inputs.device)
+        extra_bytes = extra_bytes_of(first.call, inputs.device) if work.scores else 0
+        if work.hot:
+            timer = timer_of([first.call] * HOT_CALLS)
+        else:
+            others = [contender.prepare(inputs.numbered_copy(number)) for number in range(1, copies)]
+            timer = timer_of([each.call for each in [first, *others]], on_gpu)
 
     def sample() -> float:
         with contender.setting():
             return timer()
 
-    return Entrant(contender, work, sample, error, first.kernel)
+    row = Row(contender.library, contender.variant, first.kernel, contender.format.is_narrow, error, extra_bytes)
+    return row, sample
 
 
 def interleave(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
@@ -135,50 +144,27 @@ def interleave(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
     for _ in range(rounds + 1):
         for index in shuffler.sample(range(len(timers)), len(timers)):
             samples[index].append(timers[index]())
-    return [each[1:] for each in samples]
+    return [sorted(each[1:]) for each in samples]
 
 
-def spread_of(samples: list[float]) -> float:
-    ordered, quarter = sorted(samples), len(samples) // 4
-    return (ordered[-1 - quarter] - ordered[quarter]) / statistics.median(ordered)
-
-
-def bytes_moved(work: Workload, format: Format, wide: Format) -> int:
-    if work.appends:
-        return sum(work.q_lens) * (wide.token_bytes(work) + format.token_bytes(work))
-    return work.tokens_read * format.token_bytes(work)
-
-
-def row_of(entrant: Entrant, samples: list[float], rates: dict[str, float], wide: Format) -> Row:
-    contender, seconds = entrant.contender, statistics.median(samples)
-    size = bytes_moved(entrant.workload, contender.format, wide)
-    reading, multiplying = size / rates[BANDWIDTH], entrant.workload.operations / rates[PEAK_RATE]
-    return Row(
-        contender.library,
-        contender.variant,
-        entrant.kernel,
-        narrow=contender.format.narrow,
-        error=entrant.error,
-        seconds=seconds,
-        spread=spread_of(samples),
-        bytes_per_second=size / seconds,
-        floor_share=max(reading, multiplying) / seconds,
-        memory_bound=reading >= multiplying,
-    )
+def least_seconds(inputs: Inputs, format: xqa.KVFormat, rates: dict[str, float]) -> tuple[float, float]:
+    """To read, and to multiply. INT8 and FP4 can be multiplied in integers, so that peak is their limit."""
+    work, in_integers = inputs.workload, format.dtype in (torch.int8, FP4) and INTEGER_RATE in rates
+    size = work.bytes_appended(format, inputs.wide) if work.appends else work.bytes_read(format)
+    return size / rates[BANDWIDTH], work.operations / rates[INTEGER_RATE if in_integers else FLOAT_RATE]
 
 
 def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, Probe], rounds: int) -> Result:
     work, entrants, skipped = inputs.workload, [], {}
     entries = [(contender, inputs) for contender in contenders if contender.enters(work)]
-    for first, _ in entries[:1]:
+    if entries and (first := entries[0][0]).library == "xqa":
         entries[1:1] = [
             (replace(first, variant=f"{first.variant}, {name}"), Inputs(control, inputs.device, inputs.dtype))
             for name, control in work.controls().items()
-            if first.library == "xqa"
         ]
     for contender, given in entries:
         try:
-            entrants.append(enter(contender, given))
+            entrants.append((*enter(contender, given), given, contender.format))
         except Exception as error:
             # A peer may fail in any way. xqa may only decline.
             declined = isinstance(error, xqa.UnsupportedError | MemoryError | torch.cuda.OutOfMemoryError)
@@ -186,12 +172,22 @@ def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, P
                 raise
             skipped[contender.name] = (str(error).strip() or type(error).__name__).splitlines()[0]
 
-    timers = [timer_of([probe.call], inputs.device) for probe in probes.values()]
-    samples = interleave(timers + [entrant.timer for entrant in entrants], rounds)
-    rates = {name: probes[name].work / statistics.median(each) for name, each in zip(probes, samples, strict=False)}
-    rows = [row_of(*timed, rates, inputs.wide) for timed in zip(entrants, samples[len(probes) :], strict=True)]
-    for row, entrant in zip(rows, entrants, strict=True):
+    timers = [timer_of([probe.call], inputs.device.type == "cuda") for probe in probes.values()]
+    samples = interleave(timers + [timer for _, timer, *_ in entrants], rounds)
+    rates = {name: probes[name].work / median(each) for name, each in zip(probes, samples, strict=False)}
+    best_rates = {name: probes[name].work / each[0] for name, each in zip(probes, samples, strict=False)}
+    for (row, _, given, format), times in zip(entrants, samples[len(probes) :], strict=True):
+        reading, multiplying = least_seconds(given, format, rates)
+        row.seconds, row.memory_bound = median(times), reading >= multiplying
+        row.spread = (times[-1 - rounds // 4] - times[rounds // 4]) / row.seconds
+        row.bytes_per_second = reading * rates[BANDWIDTH] / row.seconds
+        row.floor_share = max(reading, multiplying) / row.seconds
+        # Fewer rounds cannot tell noise apart, and the floor is that of a cold cache.
+        if rounds >= 3 and not work.hot:
+            row.beats_floor = row.seconds * (1 + NOISE) < max(least_seconds(given, format, best_rates))
+    rows = [row for row, *_ in entrants]
+    for row, _, given, _ in entrants:
         # A narrow cache competes with every peer; a wider one only with its like.
         peers = [peer.seconds for peer in rows if peer.library != "xqa" and (row.narrow or not peer.narrow)]
-        row.over_best_peer = min(peers) / row.seconds if peers and entrant.workload == work else None
+        row.over_best_peer = min(peers) / row.seconds if peers and given is inputs else None
     return Result(work, rates, rows, skipped)

@@ -3,8 +3,7 @@
 from pathlib import Path
 from statistics import geometric_mean
 
-from xqa._cli.bench.floor import BANDWIDTH, PEAK_RATE, SHUFFLED_BANDWIDTH
-from xqa._cli.bench.formats import CACHES, HEADLINE
+from xqa._cli.bench.floor import BANDWIDTH, FLOAT_RATE, INTEGER_RATE
 from xqa._cli.bench.measure import Result, Row
 
 
@@ -16,30 +15,23 @@ def shown_rows(result: Result) -> list[Row]:
     return [row for row in result.rows if row.library == "xqa" or row is peers[row.library, row.narrow]]
 
 
-def remark(row: Row, result: Result) -> str:
-    if row.kernel == "plain PyTorch":
-        return f"  {row.kernel}"
-    beside = next((cache.beside for cache in CACHES.values() if cache.variant == row.variant), None)
-    plain = result.find(row.library, beside) if beside else None
-    return f"  {plain.seconds / row.seconds:.2f} x {beside}" if plain else ""
-
-
 def table(result: Result) -> str:
     rates, rows = result.rates, shown_rows(result)
-    shuffled = f" ({rates[SHUFFLED_BANDWIDTH] / 1e9:.1f} in shuffled blocks)" if SHUFFLED_BANDWIDTH in rates else ""
+    integers = f" ({rates[INTEGER_RATE] / 1e9:.0f} in integers)" if INTEGER_RATE in rates else ""
     width = max((len(row.name) for row in rows), default=0)
     kernel = f"; the first row runs {rows[0].kernel}" if rows and rows[0].kernel else ""
     lines = [
-        str(result.workload),
-        f"  floor: {rates[BANDWIDTH] / 1e9:.1f} GB/s{shuffled}, {rates[PEAK_RATE] / 1e9:.0f} GFLOP/s{kernel}",
+        f"  floor: {rates[BANDWIDTH] / 1e9:.1f} GB/s, {rates[FLOAT_RATE] / 1e9:.0f} GFLOP/s{integers}{kernel}",
         f"  {'':{width}}         us  spread     GB/s  of floor  x first row  x best peer   error",
     ]
     for row in rows:
         ratio = f"{row.over_best_peer:.2f}" if row.over_best_peer else "-"
+        share = "-" if result.workload.hot else f"{row.floor_share:.0%}"
         lines.append(
             f"  {row.name:{width}} {row.seconds * 1e6:10.1f} {row.spread:7.0%} {row.bytes_per_second / 1e9:8.1f}"
-            f" {row.floor_share:9.0%} {rows[0].seconds / row.seconds:12.2f} {ratio:>12} {row.error:7.2%}"
-            + remark(row, result)
+            f" {share:>9} {rows[0].seconds / row.seconds:12.2f} {ratio:>12} {row.error:7.2%}"
+            + f"  {row.extra_bytes / 2**20:.0f} MiB" * bool(result.workload.scores)
+            + "  plain PyTorch" * (row.kernel == "plain PyTorch")
         )
     lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
     return "\n".join(lines)
@@ -55,6 +47,14 @@ def rows_of(results: list[Result], variant: str) -> dict[str, Row]:
     return {result.workload.name: row for result in results if (row := result.find("xqa", variant))}
 
 
+def figures_of(results: list[Result], variant: str, figure: str) -> dict[str, float]:
+    return {name: value for name, row in rows_of(results, variant).items() if (value := getattr(row, figure))}
+
+
+def variants_of(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(row.variant for result in results for row in result.rows if row.library == "xqa"))
+
+
 def mean_and_worst(values: dict[str, float], form: str = ".2f") -> str:
     if not values:
         return "-"
@@ -64,17 +64,16 @@ def mean_and_worst(values: dict[str, float], form: str = ".2f") -> str:
 
 def summary(results: list[Result]) -> str:
     """Each of xqa's rows over several workloads, and then its first against each peer."""
-    variants = list(dict.fromkeys(row.variant for result in results for row in result.rows if row.library == "xqa"))
+    variants = variants_of(results)
     width = max(map(len, variants), default=0)
     lines = [
         f"geometric means (and the worst) over {', '.join(result.workload.name for result in results)}",
         f"  {'':{width}}  {'of floor':24} {'x first row':24} x best peer",
     ]
     for variant in variants:
-        rows = rows_of(results, variant)
-        floor = mean_and_worst({name: row.floor_share for name, row in rows.items()}, ".0%")
+        floor = mean_and_worst(figures_of(results, variant, "floor_share"), ".0%")
         first = mean_and_worst(speedups(results, ("xqa", variant), ("xqa", variants[0])))
-        peer = mean_and_worst({name: row.over_best_peer for name, row in rows.items() if row.over_best_peer})
+        peer = mean_and_worst(figures_of(results, variant, "over_best_peer"))
         lines.append(f"  {variant:{width}}  {floor:24} {first:24} {peer}")
     for library in peers_of(results) if variants else []:
         if ratios := speedups(results, ("xqa", variants[0]), (library,)):
@@ -86,25 +85,11 @@ def peers_of(results: list[Result]) -> list[str]:
     return list(dict.fromkeys(row.library for result in results for row in result.rows if row.library != "xqa"))
 
 
-def scaling_lines(scaling: dict[str, dict], threads: int) -> str:
-    length, tiny = scaling["ten_times_the_length"], scaling["tiny_call_seconds"]
-    lines = [
-        f"{threads} threads x one on {name}: {speedup['cold']:.2f}; {speedup['warm']:.2f} from a warm cache,"
-        f" {speedup['bandwidth']:.2f} for the bandwidth probe"
-        for name, speedup in scaling["thread_speedup"].items()
-    ]
-    lines += [
-        f"ten times the length: {length['time_ratio']:.1f} times the time, {length['extra_bytes'] >> 10} KiB more",
-        f"a tiny call: {tiny['xqa'] * 1e6:.1f} us; SDPA takes {tiny['sdpa'] * 1e6:.1f}",
-    ]
-    return "\n  ".join(["scaling", *lines])
-
-
 def plot(results: list[Result], title: str, path: Path) -> None:
     """Each library's KV bandwidth under the floor's. Needs matplotlib."""
     from matplotlib.figure import Figure
 
-    series: list[tuple[str, str | None]] = [("xqa", HEADLINE), *((peer, None) for peer in peers_of(results))]
+    series: list[tuple[str, str | None]] = [("xqa", "hnd"), *((peer, None) for peer in peers_of(results))]
     floors: dict[int, float] = {}
     figure = Figure(figsize=(max(5, len(results)), 3.8), layout="constrained")
     axes, width = figure.subplots(), 0.8 / len(series)

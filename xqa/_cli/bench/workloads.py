@@ -1,9 +1,15 @@
-"""The shapes to time."""
+"""The shapes and caches to time."""
 
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Literal
+
+import xqa
 
 MOST_DRAFTS = 64
+# Three arrangements of a cache in the queries' type, and then each narrow format, paged HND.
+CACHES = ["hnd", "nhd", "linear", *(name for name, format in xqa.KVFormat.NAMED.items() if format.is_narrow)]
+DEFAULT_CACHES = ["hnd", "nhd", "linear", "fp8", "fp8-scaled", "int8", "deepseek"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Workload:
     listed: int | None = None  # each request's queries read only so many of its tokens, chosen at random
     shared_prefix: int = 0  # so many first tokens are the same, and in a paged cache the same blocks
     declares_prefix: bool = True
+    mask: Literal["bool", "bias"] | None = None  # hides an eighth of the tokens from all heads, or biases each head
+    shown: int | None = None  # a bool mask shows only a run of so many tokens
+    scores: Literal["index", "attention"] | None = None  # are timed, and not attention
+    hot: bool = False  # one call is repeated, so that its cache stays in the processor's and the host's time counts
 
     @property
     def batch(self) -> int:
@@ -35,6 +45,15 @@ class Workload:
     @property
     def out_dim(self) -> int:
         return self.value_dim or self.dim
+
+    @property
+    def rows(self) -> int:
+        """That meet each key."""
+        return self.heads // self.kv_heads * max(self.q_lens)
+
+    @property
+    def chosen(self) -> int | None:
+        return self.listed or self.shown
 
     @property
     def is_prefill(self) -> bool:
@@ -51,20 +70,32 @@ class Workload:
             "window": self.window,
             "chunk": self.chunk,
             "listed": self.listed,
+            "mask": self.mask or self.shown,
         }
-        return {"append"} if self.appends else {feature for feature, has in present.items() if has}
+        other_call = "append" if self.appends else self.scores
+        return {other_call} if other_call else {feature for feature, has in present.items() if has}
 
     def first_seen(self, position: int) -> int:
         return max(
             position + 1 - self.window if self.window else 0, position - position % self.chunk if self.chunk else 0
         )
 
-    @property
-    def tokens_read(self) -> int:
-        """Of the cache, by attention that reads each once."""
+    def token_bytes(self, format: xqa.KVFormat) -> int:
+        try:
+            keys = format.vector_bytes(self.dim)
+            values = 0 if format.rotary_dtype else format.vector_bytes(self.out_dim)
+        except ValueError as error:
+            raise xqa.UnsupportedError(error) from None
+        return self.kv_heads * (keys if self.latent or self.scores else keys + values)
+
+    def bytes_read(self, format: xqa.KVFormat) -> int:
+        """Of the cache, by attention that reads each token once."""
         requests = zip(self.lengths, self.q_lens, strict=True)
-        tokens = sum(self.listed or length - self.first_seen(length - q_len) for length, q_len in requests)
-        return tokens - self.shared_prefix * (self.batch - 1)
+        tokens = sum(self.chosen or length - self.first_seen(length - q_len) for length, q_len in requests)
+        return (tokens - self.shared_prefix * (self.batch - 1)) * self.token_bytes(format)
+
+    def bytes_appended(self, format: xqa.KVFormat, given: xqa.KVFormat) -> int:
+        return sum(self.q_lens) * (self.token_bytes(given) + self.token_bytes(format))
 
     @property
     def operations(self) -> int:
@@ -72,19 +103,19 @@ class Workload:
             return 0
         requests = zip(self.lengths, self.q_lens, strict=True)
         positions = (position for length, q_len in requests for position in range(length - q_len, length))
-        pairs = sum(self.listed or position + 1 - self.first_seen(position) for position in positions)
-        return 2 * self.heads * (self.dim + self.out_dim) * pairs
+        pairs = sum(self.chosen or position + 1 - self.first_seen(position) for position in positions)
+        return 2 * self.heads * (self.dim + (0 if self.scores else self.out_dim)) * pairs
 
     def controls(self) -> dict[str, "Workload"]:
         """The calls that show what an option costs or saves, which are timed in the same rounds."""
+        if self.chosen:
+            dense = replace(self, lengths=(self.chosen,) * self.batch, listed=None, shown=None)
+            return {f"a dense call of {self.chosen}": dense}
         if self.chunk:
             return {f"a window of {self.chunk}": replace(self, chunk=None, window=self.chunk)}
-        if self.listed:
-            return {
-                "of ten times the length": replace(self, lengths=tuple(10 * length for length in self.lengths)),
-                f"dense over {self.listed}": replace(self, lengths=(self.listed,) * self.batch, listed=None),
-            }
-        return {"without shared_prefix": replace(self, declares_prefix=False)} if self.shared_prefix else {}
+        if self.mask or self.scores == "attention":
+            return {"plain attention": replace(self, mask=None, scores=None)}
+        return {"no shared_prefix": replace(self, declares_prefix=False)} if self.shared_prefix else {}
 
     def times_batch(self, factor: int) -> "Workload":
         def repeated(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -111,7 +142,7 @@ class Workload:
 
         parts = {
             f"{self.heads}/{self.kv_heads} heads x {self.dim}": True,
-            f"values the first {self.out_dim}": self.latent,
+            f"values the first {self.out_dim}": self.latent and not self.scores,
             f"values of {self.out_dim}": "value_dim" in self.features,
             " + ".join(map(requests, self.alike_requests())): True,
             f"padded to {self.batch + self.padding}": self.padding,
@@ -119,6 +150,10 @@ class Workload:
             f"chunks of {self.chunk}": self.chunk,
             f"{self.listed} listed": self.listed,
             f"the first {self.shared_prefix} shared": self.shared_prefix,
+            f"a {self.mask} mask": self.mask,
+            f"a mask that shows {self.shown}": self.shown,
+            f"{self.scores}_scores": self.scores,
+            "hot": self.hot,
         }
         return f"{self.name}: {', '.join(part for part, shown in parts.items() if shown)}"
 
@@ -150,6 +185,22 @@ GROUPS = {
         Workload("sparse", 128, 1, 576, (32768,) * 8, value_dim=512, latent=True, listed=2048),
         Workload("prefix", 32, 8, 128, (8192 + 256,) * 32, shared_prefix=8192),
         Workload("chunk", 32, 8, 128, (12288,) * 8, chunk=4096),
+    ],
+    "masks": [
+        Workload("mask", 32, 8, 128, (4096,) * 16, mask="bool"),
+        Workload("bias", 32, 8, 128, (4096,) * 16, mask="bias"),
+        Workload("static", 32, 8, 128, (32768,), shown=2048),
+    ],
+    "scoring": [
+        Workload("indexer", 64, 1, 128, (131072,) * 4, latent=True, scores="index"),
+        Workload("scores", 32, 8, 128, (4096,) * 16, scores="attention"),
+    ],
+    "small": [
+        Workload("tiny", 8, 2, 64, (16,), hot=True),
+        Workload("tiny-latent", 8, 1, 64, (16,), latent=True, hot=True),
+        Workload("hot-128", 12, 12, 64, (128,), hot=True),
+        Workload("hot-1k", 12, 12, 64, (1024,), hot=True),
+        Workload("one-token", 12, 12, 64, (1,) * 512, hot=True),
     ],
 }
 WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}

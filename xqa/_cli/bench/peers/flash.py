@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from xqa._cli.bench.contenders import Contender, Prepared, is_deepseek, offering, only_for
-from xqa._cli.bench.formats import DEEPSEEK, Format
+from xqa import KVFormat
+from xqa._cli.bench.contenders import Contender, Prepared, format_of, is_deepseek, offering, only_for
 from xqa._cli.bench.inputs import Inputs
 
 
@@ -30,11 +30,11 @@ def attention(
     module: ModuleType, dtype: torch.dtype, *, version: int, table_argument: str, features: tuple[str, ...]
 ) -> Iterator[Contender]:
     library, paged = f"FlashAttention {version}", partial(prepare_paged, module=module, table_argument=table_argument)
-    yield Contender(library, "paged", Format(dtype), paged, offering(*features))
+    yield Contender(library, "paged", KVFormat(dtype), paged, offering(*features))
     yield Contender(
         library,
         "linear",
-        Format(dtype),
+        KVFormat(dtype),
         partial(prepare_linear, module=module),
         lambda work: offering("drafts")(work) and len(work.alike_requests()) == 1,
     )
@@ -54,10 +54,10 @@ def prepare_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
     return Prepared(call, lambda out_and_lse: out_and_lse[0])
 
 
-def prepare_sparse_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
+def prepare_sparse_mla(inputs: Inputs, *, module: ModuleType, format: KVFormat) -> Prepared:
     """It takes the pool's bytes, and tokens by their place in the pool."""
-    work, kv, tokens = inputs.workload, inputs.paged(DEEPSEEK, "NHD", 64), inputs.token_lists()
-    pool = kv.v.as_strided((*kv.v.shape[:-1], DEEPSEEK.token_bytes(work)), kv.v.stride())
+    work, kv, tokens = inputs.workload, inputs.paged(format, "NHD", 64), inputs.token_lists()
+    pool = kv.v.as_strided((*kv.v.shape[:-1], work.token_bytes(format)), kv.v.stride())
     places = kv.block_table.gather(1, tokens.long() // 64) * 64 + tokens % 64
     schedule = module.get_mla_metadata(inputs.seq_lens, work.heads, work.kv_heads, work.heads, True, work.listed)
     arguments = (inputs.queries(), pool, kv.block_table, inputs.seq_lens, work.out_dim, *schedule)
@@ -68,6 +68,7 @@ def prepare_sparse_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
 
 def mla(module: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     dense = partial(prepare_mla, module=module)
-    yield Contender("FlashMLA", "blocks of 64", Format(dtype), dense, only_for("latent", "drafts"))
-    sparse, is_listed = partial(prepare_sparse_mla, module=module), only_for("listed", "latent")
-    yield Contender("FlashMLA", "656-byte tokens", DEEPSEEK, sparse, lambda work: is_listed(work) and is_deepseek(work))
+    yield Contender("FlashMLA", "blocks of 64", KVFormat(dtype), dense, only_for("latent", "drafts"))
+    packed = format_of("deepseek", dtype)
+    sparse, is_listed = partial(prepare_sparse_mla, module=module, format=packed), only_for("listed", "latent")
+    yield Contender("FlashMLA", "656-byte tokens", packed, sparse, lambda work: is_listed(work) and is_deepseek(work))

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xqa import KVFormat
 from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering
-from xqa._cli.bench.formats import FP8, Format
-from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.inputs import FP8, Inputs, scale_of
 from xqa._cli.bench.workloads import Workload
 
 FLASHINFER_XQA = "FlashInfer XQA"
@@ -22,9 +22,10 @@ def workspace(device: torch.device, _user: str) -> Tensor:
     return torch.zeros(512 << 20, dtype=torch.uint8, device=device)
 
 
-def prepare_xqa(inputs: Inputs, *, decode: ModuleType, format: Format, block_size: int) -> Prepared:
+def prepare_xqa(inputs: Inputs, *, decode: ModuleType, block_size: int, format: KVFormat | None = None) -> Prepared:
+    format = format or inputs.wide
     work, kv = inputs.workload, inputs.paged(format, "HND", block_size)
-    options: dict[str, Any] = {"bmm1_scale": format.scale * work.dim**-0.5, "bmm2_scale": format.scale}
+    options: dict[str, Any] = {"bmm1_scale": scale_of(format) * work.dim**-0.5, "bmm2_scale": scale_of(format)}
     if (q_len := work.q_lens[0]) > 1:
         halves = range(0, -(-q_len // 32) * 32, 16)
         rows = [[((2 << query) - 1) >> shift & 0xFFFF for shift in halves] for query in range(q_len)]
@@ -35,7 +36,7 @@ def prepare_xqa(inputs: Inputs, *, decode: ModuleType, format: Format, block_siz
     return Prepared(partial(decode.xqa_batch_decode_with_kv_cache, *arguments, kv_layout="HND", **options))
 
 
-def prepare_batch(inputs: Inputs, *, decode: ModuleType, format: Format, tensor_cores: bool) -> Prepared:
+def prepare_batch(inputs: Inputs, *, decode: ModuleType, format: KVFormat, tensor_cores: bool) -> Prepared:
     """Planned beforehand, as it is once per engine step."""
     work, kv = inputs.workload, inputs.paged(format, "HND", BLOCK_SIZE)
     counts = (inputs.seq_lens + BLOCK_SIZE - 1) // BLOCK_SIZE
@@ -54,7 +55,7 @@ def prepare_batch(inputs: Inputs, *, decode: ModuleType, format: Format, tensor_
         kv_data_type=format.dtype,
         q_len_per_req=work.q_len,
     )
-    scales = {"k_scale": format.scale, "v_scale": format.scale} if format == FP8 else {}
+    scales = {"k_scale": scale_of(format), "v_scale": scale_of(format)} if format == FP8 else {}
     return Prepared(partial(wrapper.run, inputs.q, (kv.k, kv.v), **scales))
 
 
@@ -63,7 +64,7 @@ def is_decode(work: Workload) -> bool:
 
 
 def contenders(decode: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
-    for format, suffix in [(Format(dtype), ""), (FP8, " FP8")]:
+    for format, suffix in [(KVFormat(dtype), ""), (FP8, " FP8")]:
         for block_size in (16, 128):
             paged = partial(prepare_xqa, decode=decode, format=format, block_size=block_size)
             yield Contender(FLASHINFER_XQA, f"blocks of {block_size}{suffix}", format, paged, is_decode)

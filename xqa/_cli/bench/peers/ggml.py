@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, offering
-from xqa._cli.bench.formats import INT8, Format
+from xqa._cli.bench.inputs import INT8
 from xqa._cli.bench.peers import sdpa
 from xqa._cli.bench.workloads import Workload
 
-TYPES = {"F16": Format(torch.float16), "BF16": Format(torch.bfloat16), "F32": Format(torch.float32), "Q8_0": INT8}
+TYPES = {"F16": KVFormat(torch.float16), "BF16": KVFormat(torch.bfloat16), "F32": KVFormat(torch.float32), "Q8_0": INT8}
 HEADERS_BYTES = 1 << 20  # of a context, for its tensors' headers and its graph
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, offering, with_own_threads
-from xqa._cli.bench.formats import INT8, Format
+from xqa._cli.bench.inputs import INT8, scale_of
 from xqa._cli.bench.peers import sdpa
 from xqa._cli.bench.workloads import Workload
 
@@ -20,20 +21,20 @@ SCALES = ["k_scale", "v_scale"]
 
 
 @cache
-def session_for(ort: ModuleType, heads: int, kv_heads: int, format: Format, threads: int) -> Any:
+def session_for(ort: ModuleType, heads: int, kv_heads: int, format: KVFormat, threads: int) -> Any:
     onnx = importlib.import_module("onnx")
     helper, types = onnx.helper, onnx.TensorProto
     real = types.FLOAT16 if format.dtype == torch.float16 else types.FLOAT
-    stored = types.INT8 if format.narrow else real
+    stored = types.INT8 if format.is_narrow else real
 
     def declared(names: list[str], element_types: list[int]) -> list[Any]:
         return [helper.make_tensor_value_info(*each, None) for each in zip(names, element_types, strict=True)]
 
     names, attributes, scales = INPUTS, dict[str, Any](num_heads=heads, kv_num_heads=kv_heads), []
-    if format.narrow:
+    if format.is_narrow:
         names = [*INPUTS, *[""] * 5, *SCALES]
         attributes |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
-        scales = [helper.make_tensor(name, types.FLOAT, [1], [format.scale]) for name in SCALES]
+        scales = [helper.make_tensor(name, types.FLOAT, [1], [scale_of(format)]) for name in SCALES]
     node = helper.make_node("GroupQueryAttention", names, OUTPUTS, domain="com.microsoft", **attributes)
     inputs = declared(INPUTS, [real] * 3 + [stored] * 2 + [types.INT32] * 2)
     graph = helper.make_graph([node], "attention", inputs, declared(OUTPUTS, [real, stored, stored]), scales)
@@ -45,13 +46,13 @@ def session_for(ort: ModuleType, heads: int, kv_heads: int, format: Format, thre
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def one_call(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: Format) -> Prepared:
+def one_call(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVFormat) -> Prepared:
     """Past and present are bound to one buffer, so the cache is not copied."""
     (batch, q_len, heads, _), (_, kv_heads, length, _) = q.shape, k.shape
     session = session_for(ort, heads, kv_heads, format, torch.get_num_threads())
     new = [q, *(each[:, :, -q_len:].transpose(1, 2) for each in (k, v))]
-    new = [each.flatten(2).to(torch.float32 if format.narrow else format.dtype).contiguous() for each in new]
-    caches = [(each / format.scale).to(format.dtype) for each in (k, v)]
+    new = [each.flatten(2).to(torch.float32 if format.is_narrow else format.dtype).contiguous() for each in new]
+    caches = [(each / scale_of(format)).to(format.dtype) for each in (k, v)]
     lengths = [torch.full((batch,), length - 1, dtype=torch.int32), torch.tensor([length], dtype=torch.int32)]
     out = torch.empty_like(new[0])
 
@@ -63,7 +64,7 @@ def one_call(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: Format
     return Prepared(lambda: (session.run_with_iobinding(binding), tensors), lambda _: out.view(q.shape))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: Format) -> Prepared:
+def attention(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVFormat) -> Prepared:
     """With several new tokens it takes one request at a time."""
     step = len(q) if q.shape[1] == 1 else 1
     parts = zip(q.split(step), k.split(step), v.split(step), strict=True)
@@ -76,9 +77,9 @@ def enters(work: Workload) -> bool:
 
 
 def contenders(ort: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
-    formats = {"fp32": Format(torch.float32), "INT8": INT8}
+    formats = {"fp32": KVFormat(torch.float32), "INT8": INT8}
     if dtype != torch.float32:
-        formats["fp16"] = Format(torch.float16)
+        formats["fp16"] = KVFormat(torch.float16)
     for variant, format in formats.items():
         prepare = partial(sdpa.prepare, form=partial(attention, ort=ort, format=format))
         yield Contender("ONNX Runtime", variant, format, prepare, enters, with_own_threads)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, offering, with_own_threads
-from xqa._cli.bench.formats import INT8, Format
-from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.inputs import INT8, Inputs
 
 BLOCK_SIZE = 32  # the only one that it takes
 # Its names for the types of arithmetic and of the cache.
@@ -58,7 +58,7 @@ def compiled(
     )
 
 
-def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: Format) -> Prepared:
+def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: KVFormat) -> Prepared:
     work, kv = inputs.workload, inputs.paged(inputs.wide, "NHD", BLOCK_SIZE)
     types, blocks = (PRECISIONS[real], PRECISIONS[format.dtype]), len(kv.k)
     filler, model = (
@@ -99,7 +99,7 @@ def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: Format
 def contenders(ov: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     has_bfloat16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     real = torch.bfloat16 if has_bfloat16 and dtype != torch.float32 else torch.float32
-    wide = Format(real if real.itemsize == dtype.itemsize else torch.float16)
+    wide = KVFormat(real if real.itemsize == dtype.itemsize else torch.float16)
     # Its 8-bit cache gave wrong answers for keys of 576 channels and values of 512.
     for format, features in [(wide, ["latent", "value_dim"]), (INT8, [])]:
         variant = f"{PRECISIONS[real]}, cache of {PRECISIONS[format.dtype]}"

@@ -1,6 +1,7 @@
 """What PyTorch offers by itself. One call for each run of like requests spares it reading padding."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -10,8 +11,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import xqa
-from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering, only_for
-from xqa._cli.bench.formats import Format
+from xqa import KVFormat
+from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering, only_for, with_best_tokens
 from xqa._cli.bench.inputs import Inputs
 
 # From q [requests, q_len, heads, dim] and HND keys and values, to a call whose result is in the form of q.
@@ -27,11 +28,15 @@ def unfold(q_len: int, out: Tensor) -> Tensor:
     return out.unflatten(2, (q_len, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def folded(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
+def folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Prepared:
+    """`mask` is that of a call with one query."""
     (_, q_len, heads, _), (_, kv_heads, length, _) = q.shape, k.shape
     tokens = torch.arange(length, device=q.device)
     positions = tokens[-q_len:].repeat_interleave(heads // kv_heads)
-    mask = (tokens <= positions[:, None]).to(q.dtype).log() if q_len > 1 else None
+    if mask is not None and mask.shape[2] > 1:
+        mask = fold(mask, kv_heads)
+    elif q_len > 1:
+        mask = (tokens <= positions[:, None]).to(q.dtype).log()
     return Prepared(partial(sdpa, fold(q, kv_heads), k, v, mask), partial(unfold, q_len))
 
 
@@ -41,9 +46,9 @@ def folded_with_keys_as_values(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
     return Prepared(whole.call, lambda out: whole.result(out)[..., : v.shape[-1]])
 
 
-def grouped(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
+def grouped(q: Tensor, k: Tensor, v: Tensor, call: Callable[..., Tensor] = sdpa) -> Prepared:
     mask = causal_lower_right(q.shape[1], k.shape[2]) if q.shape[1] > 1 else None
-    return Prepared(partial(sdpa, q.transpose(1, 2), k, v, mask, enable_gqa=True), lambda out: out.transpose(1, 2))
+    return Prepared(partial(call, q.transpose(1, 2), k, v, mask, enable_gqa=True), lambda out: out.transpose(1, 2))
 
 
 def two_products(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
@@ -53,6 +58,8 @@ def two_products(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
 
 
 def one_after_another(parts: list[Prepared]) -> Prepared:
+    if len(parts) == 1:
+        return parts[0]
     return Prepared(
         lambda: [part.call() for part in parts],
         lambda outs: torch.cat([part.result(out).flatten(0, -3) for part, out in zip(parts, outs, strict=True)]),
@@ -62,6 +69,16 @@ def one_after_another(parts: list[Prepared]) -> Prepared:
 def prepare(inputs: Inputs, *, form: Form) -> Prepared:
     runs = inputs.workload.alike_requests()
     return one_after_another([form(inputs.queries(run), *inputs.dense(run, "HND")) for run in runs])
+
+
+def prepare_masked(inputs: Inputs) -> Prepared:
+    return folded(inputs.queries(), *inputs.dense(slice(None), "HND"), inputs.mask())
+
+
+def prepare_indexer(inputs: Inputs) -> Prepared:
+    """The steps of DeepSeek-V3.2's indexer in transformers, between its projections and its top-k."""
+    q, (k, _), weights = inputs.queries(), inputs.dense(slice(None), "HND"), inputs.head_weights[:, None, None]
+    return with_best_tokens(lambda: weights @ (q.float() @ k.mT.float() * q.shape[-1] ** -0.5).relu())
 
 
 def prepare_indexing(inputs: Inputs) -> Prepared:
@@ -77,18 +94,19 @@ def prepare_indexing(inputs: Inputs) -> Prepared:
 
 
 def contenders(device: torch.device, dtype: torch.dtype) -> Iterator[Contender]:
-    wide, anything = Format(dtype), ("drafts", "mixed", "latent", "value_dim")
-    forms = {
-        "folded": (folded, offering(*anything)),
-        "folded, keys as values": (folded_with_keys_as_values, only_for("latent", *anything)),
+    wide, on_gpu, anything = KVFormat(dtype), device.type == "cuda", ("drafts", "mixed", "latent", "value_dim")
+    variants = {
+        "folded": (partial(prepare, form=folded), offering(*anything)),
+        "folded, keys as values": (partial(prepare, form=folded_with_keys_as_values), only_for("latent", *anything)),
+        "folded, masked": (prepare_masked, only_for("mask")),
         # On a CPU it reads KV once for each head, and wins only by skipping the masked half of a prefill.
-        "enable_gqa": (grouped, offering(*anything) if device.type == "cuda" else only_for("drafts")),
+        "enable_gqa": (partial(prepare, form=grouped), offering(*anything) if on_gpu else only_for("drafts")),
     }
     backends = {"SDPA flash": SDPBackend.FLASH_ATTENTION, "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION}
-    for variant, (form, enters) in forms.items():
-        if device.type == "cpu":
-            yield Contender("SDPA", variant, wide, partial(prepare, form=form), enters)
-        for library, backend in backends.items() if device.type == "cuda" else ():
-            yield Contender(library, variant, wide, partial(prepare, form=form), enters, partial(sdpa_kernel, backend))
+    settings = {library: partial(sdpa_kernel, backend) for library, backend in backends.items()}
+    for variant, (prepared, enters) in variants.items():
+        for library, setting in settings.items() if on_gpu else [("SDPA", nullcontext)]:
+            yield Contender(library, variant, wide, prepared, enters, setting)
+    yield Contender("PyTorch", "transformers' indexer", wide, prepare_indexer, only_for("index"))
     yield Contender("PyTorch", "two products", wide, partial(prepare, form=two_products), only_for("latent"))
     yield Contender("PyTorch", "index_copy_", wide, prepare_indexing, only_for("append"))

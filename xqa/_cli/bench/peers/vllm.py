@@ -7,17 +7,17 @@ from types import ModuleType
 
 import torch
 
+from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, is_deepseek, offering
-from xqa._cli.bench.formats import FP8, Format
-from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.inputs import FP8, Inputs, scale_of
 
 
-def prepare(inputs: Inputs, *, ops: ModuleType, format: Format, block_size: int) -> Prepared:
+def prepare(inputs: Inputs, *, ops: ModuleType, format: KVFormat, block_size: int) -> Prepared:
     """Its cache is filled by its own kernel, and its schedule is made beforehand, as it is once per engine step."""
     work, cache_dtype = inputs.workload, "fp8_e4m3" if format == FP8 else "auto"
     backend = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
     isa = backend._get_attn_isa(inputs.dtype, block_size, work.dim, cache_dtype)
-    stored = {"k_scale": format.scale, "v_scale": format.scale, "kv_cache_dtype": cache_dtype}
+    stored = {"k_scale": scale_of(format), "v_scale": scale_of(format), "kv_cache_dtype": cache_dtype}
 
     kv = inputs.paged(inputs.wide, "NHD", block_size)
     shape = (len(kv.k), work.kv_heads, 2 * block_size, work.dim)
@@ -53,11 +53,11 @@ def prepare_latent(inputs: Inputs, *, ops: ModuleType) -> Prepared:
 
 
 def contenders(ops: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
-    for format, block_size in [(Format(dtype), 32), (Format(dtype), 128), (FP8, 128)]:
+    for format, block_size in [(KVFormat(dtype), 32), (KVFormat(dtype), 128), (FP8, 128)]:
         variant = f"blocks of {block_size}{' FP8' * (format == FP8)}"
         paged = partial(prepare, ops=ops, format=format, block_size=block_size)
         yield Contender("vLLM", variant, format, paged, offering("drafts", "mixed"))
     latent = partial(prepare_latent, ops=ops)
     yield Contender(
-        "vLLM", "latent", Format(dtype), latent, lambda work: offering("latent")(work) and is_deepseek(work)
+        "vLLM", "latent", KVFormat(dtype), latent, lambda work: offering("latent")(work) and is_deepseek(work)
     )

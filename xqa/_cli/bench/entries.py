@@ -1,0 +1,49 @@
+"""xqa's other ways in, on the tiny workloads, where the way in is nearly all of a call."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import xqa
+from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared
+from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.peers import flash, flashinfer, sdpa
+
+
+def through_module(inputs: Inputs) -> Prepared:
+    kv = inputs.paged(inputs.wide, "HND", BLOCK_SIZE)
+    return Prepared(partial(xqa.DecodeAttention(), inputs.q, kv, inputs.seq_lens))
+
+
+def through_op(inputs: Inputs) -> Prepared:
+    kv, op = inputs.paged(inputs.wide, "HND", BLOCK_SIZE), torch.ops.xqa.decode_attention
+    call = partial(op, inputs.q, kv.k, kv.v, inputs.seq_lens, "HND", block_table=kv.block_table)
+    return Prepared(call, lambda out_and_lse: out_and_lse[0])
+
+
+def drop_in(name: str) -> Any:
+    return importlib.import_module(f"xqa.compat.{name}")
+
+
+def through_sdpa(inputs: Inputs) -> Prepared:
+    return sdpa.prepare(inputs, form=partial(sdpa.grouped, call=drop_in("sdpa").scaled_dot_product_attention))
+
+
+# A drop-in gets the arguments that the library which it replaces gets as a peer.
+ENTRIES: dict[str, Callable[[Inputs], Prepared]] = {
+    "DecodeAttention": through_module,
+    "torch op": through_op,
+    "compat.flash_attn": partial(flash.prepare_linear, module=drop_in("flash_attn")),
+    "compat.flash_attn_3": partial(flash.prepare_linear, module=drop_in("flash_attn_3")),
+    "compat.flashinfer": partial(flashinfer.prepare_xqa, decode=drop_in("flashinfer"), block_size=BLOCK_SIZE),
+    "compat.flash_mla": partial(flash.prepare_mla, module=drop_in("flash_mla")),
+}
+
+
+def contenders(dtype: torch.dtype) -> Iterator[Contender]:
+    for name, prepare in ENTRIES.items():
+        workload = "tiny-latent" if name == "compat.flash_mla" else "tiny"
+        yield Contender("xqa", name, xqa.KVFormat(dtype), prepare, lambda work, only=workload: work.name == only)
