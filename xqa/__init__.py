@@ -4,7 +4,7 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 # isort: split
 
-from xqa._attention import append_kv, decode_attention
+from xqa._attention import append_kv, attention_scores, decode_attention, index_scores
 from xqa._blocks import BlockManager, OutOfBlocksError
 from xqa._C import UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
@@ -29,8 +29,10 @@ __all__ = [
     "Rope",
     "UnsupportedError",
     "append_kv",
+    "attention_scores",
     "decode_attention",
     "explain",
+    "index_scores",
     "merge_states",
     "warmup",
 ]

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa._attention import OPTIONS, Impl, decode_attention
+from xqa._attention import decode_attention
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, require_array
 from xqa._dispatch.call import FIELDS, require_known_impl
 from xqa._dispatch.dlpack import to_torch
 from xqa._dispatch.execute import reader
+from xqa._options import ATTENTION_DEFAULTS, Impl
 
 _TENSORS = ("sinks", "alibi_slopes", "rope")
 
@@ -21,15 +22,6 @@ class DecodeAttention(torch.nn.Module):
     Any other option that is not a tensor may be fixed too.
     Its tensors follow the module's device. `sinks` is learned, so it alone follows the dtype and is saved.
     """
-
-    _scalars: tuple[str, ...] = (
-        "scale",
-        "window",
-        "sink_tokens",
-        "softcap",
-        "batch_invariant",
-        "impl",
-    )  # in any pickle
 
     def __init__(
         self,
@@ -51,7 +43,7 @@ class DecodeAttention(torch.nn.Module):
         scalars = {"scale": scale, "window": window, "sink_tokens": sink_tokens, "softcap": softcap, **others}
         scalars |= {"batch_invariant": batch_invariant, "impl": impl}
         for name, value in scalars.items():
-            if name not in OPTIONS or FIELDS.get(name, ("Tensor?",))[0] == "Tensor?":
+            if name not in ATTENTION_DEFAULTS or FIELDS.get(name, ("Tensor?",))[0] == "Tensor?":
                 raise TypeError(f"a DecodeAttention cannot fix {name}")
             setattr(self, name, value)
         require_known_impl(impl)
@@ -84,11 +76,18 @@ class DecodeAttention(torch.nn.Module):
         for name in options:
             if name in self._scalars or name in _TENSORS:
                 raise TypeError(f"{name} is fixed when a DecodeAttention is made, so a call cannot take it")
-        cos = self.rope_cos
-        rope = None if cos is None else Rope(cos, self.rope_sin, interleaved=self.rope_interleaved)
         for name in self._scalars:
-            options[name] = getattr(self, name)
-        return decode_attention(q, kv, seq_lens, rope=rope, sinks=self.sinks, alibi_slopes=self.alibi_slopes, **options)
+            if (value := getattr(self, name)) is not None:
+                options[name] = value
+        buffers = self._buffers  # `getattr` would take a microsecond to find each None
+        for name in "sinks", "alibi_slopes":
+            if name not in buffers or buffers[name] is not None:
+                options[name] = getattr(self, name)
+        if "rope_cos" not in buffers or buffers["rope_cos"] is not None:
+            options["rope"] = Rope(self.rope_cos, self.rope_sin, interleaved=self.rope_interleaved)
+        return decode_attention(q, kv, seq_lens, **options)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={x!r}" for name in self._scalars if (x := getattr(self, name)) != OPTIONS[name])
+        return ", ".join(
+            f"{name}={x!r}" for name in self._scalars if (x := getattr(self, name)) != ATTENTION_DEFAULTS[name]
+        )

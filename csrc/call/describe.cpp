@@ -14,12 +14,12 @@ Call describe(const XQAParams& params, const KVBlockArray& kv) {
   return Describer(params, kv).run(Describer::Out::kRequired);
 }
 
-void checkArguments(const XQAParams& params, const KVLinearBuffer& kv) {
-  Describer(params, kv).run(Describer::Out::kOptional);
+int checkArguments(const XQAParams& params, const KVLinearBuffer& kv) {
+  return Describer(params, kv).run(Describer::Out::kOptional).problem.valueDim;
 }
 
-void checkArguments(const XQAParams& params, const KVBlockArray& kv) {
-  Describer(params, kv).run(Describer::Out::kOptional);
+int checkArguments(const XQAParams& params, const KVBlockArray& kv) {
+  return Describer(params, kv).run(Describer::Out::kOptional).problem.valueDim;
 }
 
 Describer::Describer(const XQAParams& params, const KVLinearBuffer& kv)

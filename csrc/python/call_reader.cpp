@@ -93,6 +93,14 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
   return result;
 }
 
+bool isContiguous(const TensorView& tensor) {
+  int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
 // A field's type in a torch schema, and its default.
 py::tuple declare(const TensorView* /*absent*/) { return py::make_tuple("Tensor?", py::none()); }
 py::tuple declare(const bool* flag) { return py::make_tuple("bool", *flag); }
@@ -248,6 +256,32 @@ NativeCall CallReader::read(const py::dict& call, Reading reading) const {
   return {call, std::move(flat.params), paged};
 }
 
+NativeCall CallReader::readWithResults(const py::dict& call, bool returnLse) const {
+  NativeCall native = read(call, Reading::kAll);
+  XQAParams& params = native.params;
+  if (!params.q || params.scores || (params.out && !returnLse)) return native;
+  const int valueDim = std::visit([&](const auto& kv) { return detail::checkArguments(params, kv); }, native.kv);
+
+  const py::object q = call[(XQA_NAME("q"))];
+  const auto add = [&](const py::handle& name, const py::object& tensor, TensorView& view) {
+    call[name] = tensor;
+    Values(*this, Reading::kAll).read("a result", tensor, view);
+  };
+  const int last = params.q.rank - 1;
+  const auto shape = [&](int rank) {
+    const py::tuple sizes(rank);
+    for (int axis = 0; axis < rank; ++axis) sizes[axis] = axis == last ? valueDim : params.q.shape[axis];
+    return sizes;
+  };
+  if (!params.out) {
+    const bool isLikeQ = params.q.shape[last] == valueDim && isContiguous(params.q);  // the faster of torch's two ways
+    add(XQA_NAME("out"), isLikeQ ? emptyLike_(q) : q.attr(XQA_NAME("new_empty"))(shape(last + 1)), params.out);
+  }
+  if (returnLse)
+    add(XQA_NAME("lse"), q.attr(XQA_NAME("new_empty"))(shape(last), py::arg("dtype") = float32_), params.lse);
+  return native;
+}
+
 bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
   return std::all_of(call.begin(), call.end(), [&](const auto& entry) {
     const py::handle value = entry.second;
@@ -258,8 +292,11 @@ bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
       return false;
     }
     if (gradEnabled && value.attr(XQA_NAME("requires_grad")).ptr() == Py_True) return false;
+    if (value.attr(XQA_NAME("is_meta")).ptr() == Py_True) return false;
     // A lazily negated view's memory holds the opposite of its values.
-    return value.attr(XQA_NAME("is_neg"))().ptr() != Py_True;
+    const auto negated = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, XQA_NAME("is_neg").ptr()));
+    if (!negated) throw py::error_already_set();
+    return negated.ptr() != Py_True;
   });
 }
 

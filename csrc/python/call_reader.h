@@ -37,7 +37,12 @@ class CallReader {
   // Checks Python types, and that the tensors share a device. The rest is left to the core.
   NativeCall read(const py::dict& call, Reading reading) const;
 
-  // Whether the call holds only numbers, strings and ordinary tensors, for which torch's dispatcher would do nothing.
+  // The same, after adding to a call that attends the `out` and `lse` that it lacks. It is checked before they are
+  // allocated, since a broadcast view past the limits would make them enormous.
+  NativeCall readWithResults(const py::dict& call, bool returnLse) const;
+
+  // Whether the call holds only numbers, strings and ordinary tensors with memory, for which torch's dispatcher would
+  // do nothing.
   bool isPlain(const py::dict& call, bool gradEnabled) const;
 
  private:
@@ -47,6 +52,8 @@ class CallReader {
   const dlpack::ExchangeApi* exchange_ = nullptr;
   py::function inspect_;
   py::dict fieldIndices_;
+  py::object emptyLike_ = py::module_::import("torch").attr("empty_like");
+  py::object float32_ = py::module_::import("torch").attr("float32");
 };
 
 }  // namespace xqa::python

@@ -57,7 +57,6 @@ void bindErrors(py::module_& module) {
 
 void bindCalls(py::module_& module) {
   module.attr("MAX_TOKENS") = detail::kMaxTokens;
-  module.attr("MAX_VALUE_DIM") = detail::kMaxValueDim;
   module.attr("SCALE_GROUP_STEP") = detail::kScaleGroupStep;
 
   py::class_<NativeCall>(module, "NativeCall").def("check_arguments", [](const NativeCall& call) {
@@ -69,6 +68,7 @@ void bindCalls(py::module_& module) {
       .def_static("fields", &CallReader::fields)
       .def("is_plain", &CallReader::isPlain)
       .def("read", [](const CallReader& reader, const py::dict& call) { return reader.read(call, Reading::kAll); })
+      .def("read_with_results", &CallReader::readWithResults)
       .def("check_types",
            [](const CallReader& reader, const py::dict& call) {
              detail::checkScalars(reader.read(call, Reading::kNoTensors).params);

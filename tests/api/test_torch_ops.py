@@ -184,9 +184,9 @@ def addresses(monkeypatch):
     """Those of each call's cache, as the implementation gets it."""
     seen, run = set(), execute.execute
 
-    def spy(call):
+    def spy(call, *wanted):
         seen.add(tuple(call[name].data_ptr() for name in CACHE_FIELDS if call.get(name) is not None))
-        run(call)
+        run(call, *wanted)
 
     for module in ops, execute:
         monkeypatch.setattr(module, "execute", spy)

@@ -7,6 +7,8 @@ import torch
 from support import ANYTHING, FP8, MAYBE, SOME, Problem, draw_spec
 from support.formats import E5M2, FORMATS, FP8_PER_32, FP8_PER_TOKEN, INT8_PER_TOKEN, MXFP4, NVFP4, WIDE, Format
 
+import xqa
+
 HALF, BF16 = torch.float16, torch.bfloat16
 PLAIN = {"v_dim": None, "values_in_keys": False, "kv_dtype": None, "misalign": 0}
 PLAIN |= {"draft_mask": None, "softcap": None, "alibi": False}
@@ -55,7 +57,24 @@ FAMILIES = {
         **{"shared_prefix": SOME, "chunk": SOME, "qv": True, "channel_scales": True},
         **{"draft_mask": "any", "softcap": 5.0, "alibi": True, "fp8_out": True, "out_scale": SOME},
     },
+    # Masks
+    "lookahead": {"dtype": BF16, "dim": 32, "max_rows": 80, "causal": False, "lookahead": SOME, "shared_prefix": MAYBE},
+    "mask": {"dtype": BF16, "dim": 128, "max_rows": 8, "mask": SOME, "causal": MAYBE},
+    "mask_on_row_tiles": {"dtype": HALF, "dim": 64, "max_rows": 80, "mask": SOME, "shared_prefix": MAYBE},
+    "everything_masked": {
+        **{"dtype": HALF, "dim": 64, "v_dim": 32, "max_rows": 16, "k_format": INT8_PER_TOKEN, "mask": SOME},
+        **{"listed": MAYBE, "chunk": SOME, "qv": True, "draft_mask": "any", "softcap": 5.0, "alibi": True},
+    },
 }
+
+SCORED = {"append": False, "rope": None}
+SCORE_FAMILIES = {
+    "indexer": {"dtype": BF16, "dim": 128, "max_rows": 64, "k_format": FP8_PER_TOKEN, "values_in_keys": True},
+    "few_rows": {"dtype": HALF, "dim": 64, "max_rows": 8, "causal": MAYBE, "lookahead": MAYBE},
+    "large_groups": {"dtype": BF16, "dim": 32, "heads": 130, "kv_heads": 1, "max_rows": 2, "shared_prefix": MAYBE},
+    "everything": FAMILIES["everything_masked"],
+}
+both_scores = pytest.mark.parametrize("function", [xqa.index_scores, xqa.attention_scores], ids=["index", "attention"])
 
 # DeepSeek's tokens, by their bytes. Each is read in place, through views of one pool.
 LATENT = {"dtype": BF16, "kv_heads": 1, "max_rows": 16, "token_scales": "inline", "scale": None}
@@ -66,9 +85,10 @@ DEEPSEEK = {
 }
 
 
-def check(spec, target):
+def check(spec, target, scores=None):
     try:
-        Problem(spec, target.device).check(target.impl)
+        problem = Problem(spec, target.device)
+        problem.check(target.impl) if scores is None else problem.check_scores(target.impl, scores)
     except Exception as error:
         raise AssertionError(f"{error}\n{spec}") from error
 
@@ -77,6 +97,25 @@ def check(spec, target):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(target, family, seed):
     check(draw_spec(100 * list(FAMILIES).index(family) + seed, **(PLAIN | FAMILIES[family])), target)
+
+
+def uncycled(spec):
+    return replace(spec, cache={"cyclic": "linear", "cyclic_beams": "beams"}.get(spec.cache, spec.cache))
+
+
+@both_scores
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", SCORE_FAMILIES)
+def test_score_family(target, family, seed, function):
+    seed += 100 * list(SCORE_FAMILIES).index(family) + 50 * (function is xqa.index_scores)
+    check(uncycled(draw_spec(seed, **(PLAIN | SCORED | SCORE_FAMILIES[family]))), target, function)
+
+
+@both_scores
+@pytest.mark.parametrize("first_seed", range(5000, 5150, 50))
+def test_any_scores(host, first_seed, function):
+    for seed in range(first_seed, first_seed + 50):
+        check(uncycled(draw_spec(seed, **ANYTHING, **SCORED)), host, function)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -60,7 +60,7 @@ class Problem:
             "batch_invariant": spec.batch_invariant,
         }
         self.options["draft_mask"] = target.put(self.mask)
-        for name in ("causal", "chunk", "shared_prefix"):
+        for name in ("causal", "lookahead", "chunk", "shared_prefix"):
             if getattr(spec, name) != getattr(Spec, name):
                 self.options[name] = getattr(spec, name)
         if spec.out_scale is not None:
@@ -70,6 +70,9 @@ class Problem:
         if spec.listed is not None:
             lists = self.lists if spec.lists_per_head else self.lists[:, 0]
             self.options["token_indices"] = self._in_form(lists.to(device, spec.index_dtype))
+        self.bias = None
+        if spec.mask is not None:
+            self._draw_mask()
         if spec.qv:
             self.options["qv"] = self._as_argument(self.flat_qv)
         if spec.seq_starts is not None:
@@ -100,6 +103,27 @@ class Problem:
         assert all(torch.equal(x, before) for x, before in zip(inputs, inputs_before, strict=True))
         self.check_cache()
         self.check_result(out, lse)
+
+    def check_scores(self, impl, function):
+        """`function` is xqa.index_scores or xqa.attention_scores. The spec must append nothing, and not be cyclic."""
+        is_index = function is xqa.index_scores
+        given = (
+            torch.randn(self.flat_q.shape[:2]).to(self.spec.table_dtype) if is_index else self._expected()[1].float()
+        )
+        options = {name: x for name, x in self.options.items() if name not in ("sinks", "out", "out_scale")}
+        got = Target(impl, self.device).call(function, self.q, self.kv, self.seq_lens, self._in_form(given), **options)
+        assert got.dtype == torch.float32 and got.shape[:-1] == (*self.q.shape[:-2], self.spec.kv_heads)
+
+        got = got.flatten(0, -3).cpu().double()
+        want, sizes = torch.full_like(got, -math.inf if is_index else 0), torch.zeros_like(got)
+        for request, q, k, _, options in self._real_requests():
+            options.pop("sinks")
+            options["head_weights" if is_index else "lse"] = given[request.queries].double()
+            place = request.queries, slice(None), slice(len(k))
+            want[place], sizes[place] = reference.scores(q, k, request.seen, request.distance, **options)
+        # Each logit may be off by what `lse` may.
+        bound = TOLERANCE[self.spec.dtype] * self._lse_gain() * sizes + 1e-5 * want.abs().nan_to_num(posinf=0) + 1e-30
+        assert ((got == want) | ((got - want).abs() <= bound)).all(), f"off by {(got - want).nan_to_num(0).abs().max()}"
 
     def check_result(self, out, lse):
         """After an append, call `check_cache` first."""
@@ -147,10 +171,9 @@ class Problem:
         channels = self.spec.dim + self.spec.qv * self.v_dim
         return 2 * max(1, abs(self.spec.scale or 0) * channels**0.5) if self._rounds_queries_again() else 1
 
-    def _expected(self):
+    def _real_requests(self):
+        """Each request, with the reference's arguments for it."""
         spec = self.spec
-        out = torch.zeros(*self.flat_q.shape[:2], self.v_dim, dtype=torch.float64)
-        lse, magnitude = torch.full_like(out[..., 0], -math.inf), torch.zeros_like(out[..., 0])
         for index, request in enumerate(self.requests):
             q = self._rotated(self.flat_q[request.queries], request.rope_rows)
             k, v = (
@@ -161,6 +184,14 @@ class Problem:
             options = dict(self.logit_options)
             if spec.alibi and spec.slopes_per_request:
                 options["alibi_slopes"] = options["alibi_slopes"][index]
+            if self.bias is not None:
+                options["bias"] = self.bias[request.queries, :, : len(k)]
+            yield request, q, k, v, options
+
+    def _expected(self):
+        out = torch.zeros(*self.flat_q.shape[:2], self.v_dim, dtype=torch.float64)
+        lse, magnitude = torch.full_like(out[..., 0], -math.inf), torch.zeros_like(out[..., 0])
+        for request, q, k, v, options in self._real_requests():
             both, lse[request.queries] = reference.attention(
                 q, k, torch.cat([v, v.abs()], dim=-1), request.seen, request.distance, **options
             )
@@ -233,7 +264,7 @@ class Problem:
             queries = slice(first, first := first + count)
             mask = torch.ones(count, count).tril().bool() if self.mask is None else self.mask[index, :count, :count]
             start = spec.seq_starts[index] if spec.seq_starts else 0
-            limits = spec.window, spec.sink_tokens, spec.chunk, spec.causal
+            limits = spec.window, spec.sink_tokens, spec.chunk, spec.causal, spec.lookahead
             seen, distance = reference.visibility(length, mask, start, *limits)
             seen = seen[:, None].expand(-1, spec.kv_heads, -1)
             if spec.listed is not None:
@@ -256,6 +287,24 @@ class Problem:
         for index, request in enumerate(self.requests):
             self.storage.write(index, needed[index] & ~request.new[:, None], request.parts)
         self.pools_before = [pool.clone() for pool in self.storage.pools]
+
+    def _draw_mask(self):
+        """Holes and hidden runs, shared along some axes, in the strides of SDPA's mask or with gaps."""
+        spec, width = self.spec, max(*self.spec.seq_lens, 0) + int(torch.randint(3, ()))
+        full = (*self._in_form(self.flat_q).shape[:-1], width)
+        shape = (*(size if torch.rand(()) < 0.6 else 1 for size in full[:-1]), width)
+        runs = (torch.rand(width // 40 + 1) < 0.7).repeat_interleave(40)[:width]
+        shown = runs & (torch.rand(shape) < [0.7, 1, 0.7, 0.05][spec.seed % 4])
+        bias = torch.randn(shape).to(spec.dtype if spec.mask == "bias" else torch.float32) * (spec.mask != "bool")
+        bias = bias.masked_fill(~shown, -math.inf)
+        mask = (shown if spec.mask == "bool" else bias).to(self.device)
+        if spec.fused:
+            mask = (
+                mask.repeat_interleave(2, dim=-1)[..., ::2]
+                if spec.misalign
+                else mask.transpose(-2, -3).contiguous().transpose(-2, -3)
+            )
+        self.options["mask"], self.bias = mask, bias.double().expand(full).flatten(0, -3)
 
     def _draw_lists(self, queries, length):
         """Any tokens, half of them late enough for a window to show; with repeats, and entries out of range."""

@@ -43,6 +43,8 @@ class Spec:
     window: int | None = None
     sink_tokens: int = 0
     causal: bool = True
+    lookahead: int | None = None
+    mask: str | None = None  # "bool", "bias" in the queries' dtype, or "float32"; which axes are shared is drawn
     chunk: int | None = None
     listed: int | None = None  # the length of the lists in token_indices
     lists_per_head: bool = False
@@ -96,6 +98,8 @@ RARE = {
     "qv": [True],
     "slopes_per_request": [True],
     "rope_positions": [True],
+    "lookahead": [0, 1, 3, 20],
+    "mask": ["bool", "bool", "bias", "float32"],
 }
 ANYTHING = dict.fromkeys(RARE, MAYBE)
 
@@ -193,6 +197,8 @@ def _made_valid(spec):
     changes = {"k_format": k, "v_format": v} if spec.k_format or spec.v_format else {}
     if not spec.causal:
         changes["draft_mask"] = None
+    else:
+        changes["lookahead"] = None
     if spec.chunk and "cyclic" in spec.cache and spec.seed % 2:
         changes["window"] = None
     if spec.shared_prefix:  # a request other than the first may be empty, as those that pad a graph are

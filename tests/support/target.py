@@ -36,9 +36,11 @@ class Target:
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
 
     def decode(self, q, kv, seq_lens, **options):
-        q, seq_lens, options = self.put(q), self.put(seq_lens), self._put_all(options)
+        return self.call(xqa.decode_attention, q, kv, seq_lens, **options)
+
+    def call(self, function, *arguments, **options):
         try:
-            return xqa.decode_attention(q, kv, seq_lens, impl=self.impl, **options)
+            return function(*map(self.put, arguments), impl=self.impl, **self._put_all(options))
         except xqa.UnsupportedError as refusal:
             if self.impl == "precompiled" and is_left_to_the_jit(refusal):
                 pytest.skip(str(refusal))

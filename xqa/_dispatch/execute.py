@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from xqa import _C, _reference
-from xqa._dispatch.call import CACHE_FIELDS, Call, empty_lse, empty_out, require_known_impl
+from xqa._dispatch.call import CACHE_FIELDS, Call, empty_scores, require_known_impl
 from xqa._torch import private
 
 CPU_KEY = -1
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
-_LARGE = 1 << 20  # elements of q, beside whose attention a second check costs nothing
 
 
 def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
@@ -33,24 +32,6 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
 reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
 
 
-def can_skip_dispatcher(call: Call) -> bool:
-    """Whether nothing that traces, transforms or differentiates torch ops could tell."""
-    return (
-        not torch.compiler.is_compiling()
-        and not private.are_ops_observed()
-        and reader.is_plain(call, torch.is_grad_enabled())
-        and not call["k_cache"].is_meta
-    )
-
-
-def is_slowed_by_default_device(call: Call) -> bool:
-    """`torch.set_default_device` sends every tensor method through Python, though nothing here uses the default."""
-    if not private.is_default_device_the_only_mode():
-        return False
-    with private.without_torch_function():
-        return reader.is_plain(call, False)
-
-
 def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
 
@@ -65,11 +46,27 @@ def implementation(device_key: int, impl: str) -> _C.DecoderXQAImpl:
     return runner_of(device_key).impl(_C.ImplType.__members__[impl])
 
 
-def execute(call: Call) -> None:
-    """Fills the call's `out` and `lse`, and writes its `k` and `v` to the cache."""
+def execute_if_unobserved(call: Call, return_lse: bool, scores: bool) -> bool:
+    """Executes the call unless something that traces, transforms or differentiates torch ops could tell."""
+    if private.are_ops_observed() or not reader.is_plain(call, torch.is_grad_enabled()):
+        return False
+    out = call.get("out")
+    execute(call, return_lse, scores)
+    mark_written(call, out)
+    return True
+
+
+def execute(call: Call, return_lse: bool = False, scores: bool = False) -> None:
+    """Adds to the call the results that it lacks and fills them, after writing its `k` and `v` to the cache."""
     impl = call.get("impl", "auto")
-    require_known_impl(impl)
-    native = reader.read(call)
+    if impl != "auto":
+        require_known_impl(impl)
+    if scores:
+        reader.read(
+            call | {"lse": None, "head_weights": None}
+        ).check_arguments()  # before allocating for a call that is past the limits
+        call["scores"] = empty_scores(call)
+    native = reader.read_with_results(call, return_lse)
     if impl == "torch":
         _run_torch(call, native)
         return
@@ -80,24 +77,6 @@ def execute(call: Call) -> None:
             raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
         _warn_once(str(error))
         _run_torch(call, native)
-
-
-def check_if_large(call: Call) -> None:
-    """Comes before allocating results, which a broadcast view past the limits would make enormous."""
-    q, values = call["q"], call["v_cache"].shape
-    if not 0 < q.numel() < _LARGE or (values and values[-1] > _C.MAX_VALUE_DIM):
-        reader.read(call).check_arguments()
-
-
-def execute_into_new(call: Call, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """Adds to the call the outputs that it lacks, and returns them filled."""
-    check_if_large(call)
-    if call.get("out") is None:
-        call["out"] = empty_out(call["q"], call["v_cache"])
-    if return_lse:
-        call["lse"] = empty_lse(call["q"])
-    execute(call)
-    return call["out"], call.get("lse")
 
 
 def mark_written(call: Call, out: Tensor | None) -> None:

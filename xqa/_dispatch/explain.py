@@ -5,11 +5,10 @@ from typing import Any
 
 from xqa import _C
 from xqa._attention import call_of
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer
 from xqa._dispatch import dlpack
-from xqa._dispatch.call import IMPLS, Call, empty_out, require_known_impl
+from xqa._dispatch.call import IMPLS, Call, require_known_impl
 from xqa._dispatch.execute import (
-    check_if_large,
     has_kernels,
     implementation,
     no_kernels_reason,
@@ -40,7 +39,7 @@ class Explanation:
 def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Explanation:
     """Takes the arguments of `decode_attention`. Compiles, launches and writes nothing, and reads no tensor."""
     call = _call_of(q, kv, seq_lens, options)
-    native = reader.read(call)
+    native = reader.read_with_results(call, False)
     native.check_arguments()
 
     verdicts = _verdicts(call, native)
@@ -51,10 +50,9 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
 
 def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
     options.pop("return_lse", None)  # no kernel depends on it
-    call = dlpack.call_to_torch({"impl": "auto"} | call_of(require_array("q", q), kv, seq_lens, options))
+    call = dlpack.call_to_torch({"impl": "auto"} | call_of(q, kv, seq_lens, options))
     require_known_impl(call["impl"])
-    check_if_large(call)
-    return call if call.get("out") is not None else call | {"out": empty_out(call["q"], call["v_cache"])}
+    return call
 
 
 def _verdicts(call: Call, native: _C.NativeCall) -> dict[str, tuple[str | None, str]]:

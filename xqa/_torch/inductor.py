@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xqa._dispatch.call import CACHE_FIELDS, E8M0
-from xqa._torch.private import base_of, has_storage, storage_id
+from xqa._torch.private import base_of, has_storage, mark_static_address, storage_id
 
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
 
@@ -53,9 +53,10 @@ def find_pools(arrays: tuple[Any, ...]) -> Pooled:
         if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
             return _UNPOOLED
         storage, dtype = array.untyped_storage(), array.dtype
-        needs_bytes |= dtypes.setdefault(storage_id(storage), dtype) != dtype or dtype == E8M0
+        buffer = storage_id(storage)
+        needs_bytes |= dtypes.setdefault(buffer, dtype) is not dtype or dtype is E8M0
         if array.nbytes != storage.nbytes():
-            sliced.add(storage_id(storage))
+            sliced.add(buffer)
     if needs_bytes:
         views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
         return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
@@ -80,6 +81,7 @@ def _pool_view(tensor: Tensor) -> PoolView:
     pool = _pools.get(key)
     if pool is None:
         pool = _pools[key] = tensor.as_strided((size // tensor.itemsize,), (1,), 0)
+        mark_static_address(pool)  # or a CUDA graph would copy it in at each replay, and could not write it
     return PoolView(pool, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 

@@ -1,13 +1,13 @@
 """The torch ops, `torch.ops.xqa.*`. An op may not return what it mutates, so each set of writes is an op of its own."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, empty_lse, empty_out
-from xqa._dispatch.execute import can_skip_dispatcher, execute, execute_into_new, mark_written
+from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, empty_lse, empty_out, empty_scores
+from xqa._dispatch.execute import execute, execute_if_unobserved, mark_written
 from xqa._torch.inductor import from_bytes
 from xqa._torch.private import is_in_forward_mode, run_below_autograd
 
@@ -16,14 +16,25 @@ _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? s
 _OUTPUTS = "Tensor(c!) out, Tensor(d!)? lse"
 _WRITTEN_SCALES = {"k_token_scales": "Tensor(e!)?", "v_token_scales": "Tensor(f!)?"}
 
-# These options have their places. A field that is not named here comes after them, in the ops that attend.
-_CACHE = "block_table cache_indirection cyclic_from k_scale v_scale k_scales v_scales cu_seqlens_q"
-_ATTENTION = "max_q_len draft_mask seq_starts scale window sink_tokens softcap sinks alibi_slopes batch_invariant check"
-_ROPE = "rope_cos rope_sin rope_interleaved"
-_PLACED = f"q k_cache v_cache k v seq_lens layout out lse {_CACHE} {_ATTENTION} {_ROPE} slots impl".split()
-_LATER = " ".join(name for name in FIELDS if name not in _PLACED)
+# The fields that only some ops take. Each op takes all of the others.
+_ROPE = {"rope_cos", "rope_sin", "rope_interleaved"}
+_OF_ATTENTION = {"rope_positions", "sinks", "out_scale", "out_scales"}
+_LEADING = {"q", "k_cache", "v_cache", "k", "v", "seq_lens", "layout", "out", "lse", "scores", "head_weights"}
+_ATTEND = set(FIELDS) - _LEADING - _ROPE - {"slots"}
+_APPEND = _ROPE | {
+    "rope_positions",
+    "block_table",
+    "cache_indirection",
+    "cyclic_from",
+    "cu_seqlens_q",
+    "slots",
+    "check",
+    "impl",
+}
+_APPEND |= {f"{side}_{name}" for side in "kv" for name in ("scale", "scales", "token_scales")}
 
-Results = tuple[Tensor, Tensor] | None
+Returns = Literal["nothing", "attention", "scores"]
+_RETURNS = {"nothing": ") -> ()", "attention": ", bool return_lse=False) -> (Tensor, Tensor)", "scores": ") -> Tensor"}
 
 _library = torch.library.Library("xqa", "DEF")
 
@@ -36,30 +47,23 @@ def _has_tangent(value: Any) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def _no_lse(call: Call) -> Tensor:
-    return call["q"].new_empty(0, dtype=torch.float32)
-
-
-def _typed(call: Call, cache_dtypes: str | None) -> Call:
+def _typed(call: Call, cache_dtypes: str) -> Call:
     """With the cache's tensors in their own dtypes, where a graph has passed their bytes."""
-    if cache_dtypes is None:
-        return call
     named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
     return call | {name: from_bytes(call[name], dtype) for name, dtype in named if dtype}
 
 
 class _Op:
-    """Defines one op, whose arguments are named after the fields of a Call. A functional one returns (out, lse)."""
+    """Defines one op, whose arguments are named after the fields of a Call."""
 
-    def __init__(self, name: str, leading: str, options: str, *, functional: bool = False) -> None:
-        types = {name: kind for name, (kind, _) in FIELDS.items()} | (_WRITTEN_SCALES if _WRITE in leading else {})
-        declared = [*leading.split(", "), *(f"{types[x]} {x}={DEFAULTS[x]!r}" for x in options.split())]
-        arguments = ", ".join(declared)
-        self.functional = functional
+    def __init__(self, name: str, leading: str, options: set[str], returns: Returns) -> None:
+        types = {field: kind for field, (kind, _) in FIELDS.items()} | (_WRITTEN_SCALES if _WRITE in leading else {})
+        declared = [*leading.split(", "), *(f"{types[x]} {x}={DEFAULTS[x]!r}" for x in FIELDS if x in options)]
+        self.returns = returns
         self.fields = tuple(argument.split()[1].partition("=")[0] for argument in declared)
         self.written = tuple(index for index, argument in enumerate(declared) if "!)" in argument)
-        returns = ", bool return_lse=False) -> (Tensor, Tensor)" if functional else ") -> ()"
-        _library.define(f"{name}({arguments}, *, str? cache_dtypes=None{returns}", tags=(torch.Tag.pt2_compliant_tag,))
+        schema = f"{name}({', '.join(declared)}, *, str? cache_dtypes=None{_RETURNS[returns]}"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         _library.impl(name, self._run_under_autograd, "Autograd", with_keyset=True)
@@ -74,43 +78,47 @@ class _Op:
                 arguments[index] = torch.ops.xqa._keep_offset(arguments[index])
         return self.overload(*arguments, cache_dtypes=call.get("cache_dtypes"), **options)
 
-    def _parse(self, arguments: tuple[Any, ...]) -> Call:
-        return dict(zip(self.fields, arguments, strict=False))  # the dispatcher drops trailing defaults
+    def _parse(self, arguments: tuple[Any, ...], cache_dtypes: str | None = None) -> Call:
+        call = dict(zip(self.fields, arguments, strict=False))  # the dispatcher drops trailing defaults
+        return call if cache_dtypes is None else _typed(call, cache_dtypes)
 
-    def _fake(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Results:
-        call = _typed(self._parse(arguments), cache_dtypes)
+    def _results(self, call: Call) -> Any:
+        if self.returns != "attention":
+            return call.get("scores")
+        return call["out"], call["lse"] if "lse" in call else call["q"].new_empty(0, dtype=torch.float32)
+
+    def _fake(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
+        call = self._parse(arguments, cache_dtypes)
         # One meta tensor among real ones also leads here, and would pass for a call that ran.
         for name, value in call.items():
             if isinstance(value, Tensor) and value.device != call["k_cache"].device:
                 raise ValueError(f"{name} is on device {value.device}, but kv.k is on {call['k_cache'].device}")
-        if not self.functional:
-            return None
-        return empty_out(call["q"], call["v_cache"]), empty_lse(call["q"]) if return_lse else _no_lse(call)
+        if self.returns == "scores":
+            call["scores"] = empty_scores(call)
+        elif self.returns == "attention":
+            call["out"] = empty_out(call["q"], call["v_cache"])
+        if return_lse:
+            call["lse"] = empty_lse(call["q"])
+        return self._results(call)
 
-    def _run(self, *arguments: Any, **options: Any) -> Results:
-        return self._execute(self._parse(arguments), **options)
-
-    def _execute(self, call: Call, cache_dtypes: str | None = None, return_lse: bool = False) -> Results:
-        call = _typed(call, cache_dtypes)
-        if not self.functional:
-            execute(call)
-            return None
-        out, lse = execute_into_new(call, return_lse)
-        return out, _no_lse(call) if lse is None else lse
+    def _run(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
+        call = self._parse(arguments, cache_dtypes)
+        execute(call, return_lse, self.returns == "scores")
+        return self._results(call)
 
     def _run_under_autograd(self, keys: Any, *arguments: Any, **options: Any) -> Any:
         call = self._parse(arguments)
-        if can_skip_dispatcher(call):
-            results = self._execute(call, **options)
-        elif is_in_forward_mode() and any(map(_has_tangent, arguments)):
+        is_direct = "cache_dtypes" not in options and not torch.compiler.is_compiling()
+        if is_direct and execute_if_unobserved(call, options.get("return_lse", False), self.returns == "scores"):
+            return self._results(call)
+        if is_in_forward_mode() and any(map(_has_tangent, arguments)):
             raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
-        elif torch.is_grad_enabled() and "q" in call and any(map(_requires_grad, arguments)):
-            if not self.functional:
+        if torch.is_grad_enabled() and "q" in call and any(map(_requires_grad, arguments)):
+            if self.returns == "nothing":
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
-        else:
-            results = run_below_autograd(self.overload, keys, *arguments, **options)
-        mark_written(call, None if self.functional else call.get("out"))
+        results = run_below_autograd(self.overload, keys, *arguments, **options)
+        mark_written(call, call.get("out"))
         return results
 
 
@@ -119,7 +127,7 @@ _library.define("_refuse_backward(Tensor gradient, SymInt[] shape, ScalarType dt
 
 
 def _refuse_backward(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError("xqa.decode_attention has no backward pass: it is for inference")
+    raise RuntimeError("xqa has no backward pass: it is for inference")
 
 
 _library.impl("_refuse_backward", _refuse_backward, "CompositeExplicitAutograd")
@@ -139,21 +147,31 @@ class _InferenceOnly(torch.autograd.Function):
         return None, None, *(like and torch.ops.xqa._refuse_backward(gradients[0], *like) for like in ctx.inputs)
 
 
-_ATTEND = f"{_CACHE} {_ATTENTION} impl {_LATER}"
-_APPEND_ATTEND = f"{_CACHE} {_ATTENTION} {_ROPE} impl {_LATER}"
-_decode = _Op("decode_attention", _READ, _ATTEND, functional=True)
-_decode_out = _Op("decode_attention_out", f"{_READ}, {_OUTPUTS}", _ATTEND)
-_append_decode = _Op("append_and_decode", f"Tensor q, {_WRITE}", _APPEND_ATTEND, functional=True)
-_append_decode_out = _Op("append_and_decode_out", f"Tensor q, {_WRITE}, {_OUTPUTS}", _APPEND_ATTEND)
-append = _Op("append_kv", _WRITE, f"{_CACHE} slots {_ROPE} impl k_token_scales v_token_scales rope_positions")
+_decode = _Op("decode_attention", _READ, _ATTEND, "attention")
+_decode_out = _Op("decode_attention_out", f"{_READ}, {_OUTPUTS}", _ATTEND, "nothing")
+_append_decode = _Op("append_and_decode", f"Tensor q, {_WRITE}", _ATTEND | _ROPE, "attention")
+_append_decode_out = _Op("append_and_decode_out", f"Tensor q, {_WRITE}, {_OUTPUTS}", _ATTEND | _ROPE, "nothing")
+_append = _Op("append_kv", _WRITE, _APPEND, "nothing")
+_index_scores = _Op("index_scores", f"{_READ}, Tensor head_weights", _ATTEND - _OF_ATTENTION, "scores")
+_attention_scores = _Op("attention_scores", f"{_READ}, Tensor lse", _ATTEND - _OF_ATTENTION, "scores")
 
 
-def attend(call: Call, return_lse: bool) -> tuple[Tensor, Any]:
+def attend(call: Call, return_lse: bool) -> Call:
     appends = call.get("k") is not None
     if not appends and (call.get("v") is not None or call.get("rope_cos") is not None):
         raise ValueError("k is required with v and with rope")
     if call.get("out") is None:
-        return (_append_decode if appends else _decode)(call, return_lse=return_lse)
-    lse = empty_lse(call["q"]) if return_lse else None
-    (_append_decode_out if appends else _decode_out)({**call, "lse": lse})
-    return call["out"], lse
+        out, lse = (_append_decode if appends else _decode)(call, return_lse=return_lse)
+    else:
+        out, lse = call["out"], empty_lse(call["q"]) if return_lse else None
+        (_append_decode_out if appends else _decode_out)({**call, "lse": lse})
+    return {"out": out, "lse": lse} if return_lse else {"out": out}
+
+
+def append(call: Call, return_lse: bool) -> Call:
+    _append(call)
+    return {}
+
+
+def score(call: Call, return_lse: bool) -> Call:
+    return {"scores": (_index_scores if "head_weights" in call else _attention_scores)(call)}

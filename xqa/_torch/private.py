@@ -51,6 +51,11 @@ def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """As `torch._dynamo.mark_static_address(guard=False)` does, without the second that importing it takes."""
+    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
