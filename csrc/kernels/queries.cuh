@@ -23,7 +23,7 @@ class Queries {
   // Every computing warp must call this. Rows past the unit's own are zeros.
   XQA_INLINE Queries(const Problem& problem, const Unit& unit, const TokenTensor& tensor) {
     const Scale& factor = Side::in(problem.cache).factor;
-    const float ofHead = has(kChannelScales) ? 1 : factor.of(unit.kvHead);
+    const float ofHead = hasChannels(factor) ? 1 : factor.of(unit.kvHead);
     const auto rowAt = [&](int row) { return addressOf(tensor, unit, rowOf(problem, unit, row)); };
     if constexpr (kTeams > 1) stage(unit, rowAt);
 #pragma unroll
@@ -47,6 +47,9 @@ class Queries {
  private:
   static constexpr int kParkedSteps = Side::kOfValues ? 0 : kGeometry.parkedSteps();
   static constexpr int kHeldSteps = Order::kSteps - kParkedSteps;
+
+  // The option says that K's or V's has. A factor that has none stays out of the operand, which would round it.
+  XQA_INLINE static bool hasChannels(const Scale& factor) { return has(kChannelScales) && factor.hasChannels(); }
 
   XQA_INLINE uint2 held(int block, int step) const { return {pairs_[block][2 * step], pairs_[block][2 * step + 1]}; }
   XQA_INLINE static uint2& parked(int block, int step) {
@@ -101,7 +104,7 @@ class Queries {
   XQA_INLINE static float convert(const Scale& factor, int head, unsigned (&row)[kWords]) {
     const auto element = [&](int index, int half) {
       const float value = widenFloat(kQueryType, row[index] >> 16 * half);
-      if constexpr (!has(kChannelScales)) return value;
+      if (!hasChannels(factor)) return value;
       const int word = index / kPairs;
       const int channel = Order::channelOf(word / 2, word % 2) + Order::Widened::channelOf(index % kPairs, half);
       return value * factor.of(head, lesser(channel, Side::kDim - 1));

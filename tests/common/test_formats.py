@@ -143,6 +143,19 @@ def test_a_scale_for_each_channel(target):
     assert torch.equal(out[0].cpu().float(), 2 * scales.repeat_interleave(4, dim=0))
 
 
+@pytest.mark.parametrize("side", "kv")
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.int8], ids=["bf16", "int8"])
+def test_channel_scales_on_one_side_leave_the_others_scale_exact(target, storage, side):
+    """With `qv` both sides are in the logit, which for a single token is `lse`."""
+    torch.manual_seed(0)
+    scales = {"k_scale": 0.37, "v_scale": 0.37, f"{side}_scale": target.put(torch.ones(1, 64))}
+    kv = blank_cache(target, Format(storage), 1, **scales)
+    kv.k.fill_(100), kv.v.fill_(100)
+    q = (1 + torch.rand(1, 8, 1)).bfloat16().repeat(1, 1, 64)
+    _, lse = target.decode(q, kv, [1], qv=q, scale=1 / 64, return_lse=True)
+    torch.testing.assert_close(lse.cpu(), 137 * q[..., 0].float(), rtol=2e-6, atol=0)
+
+
 @pytest.mark.parametrize("length", [5, 1001], ids=["whole", "split"])
 @pytest.mark.parametrize("dtype, over, stored", [(FP8, 8, 8), (FP8, 8.4, 8), (FP8, 1e4, 448), (torch.float16, 8, 8)])
 def test_out_holds_the_result_over_out_scale(target, length, dtype, over, stored):
