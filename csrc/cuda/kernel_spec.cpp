@@ -166,7 +166,10 @@ std::string KernelSpec::name() const {
   return name + "_t" + std::to_string(teams) + "s" + std::to_string(stages) + "b" + std::to_string(blocksPerSM);
 }
 
-std::string KernelSpec::target() const { return "sm_" + std::to_string(arch) + (isHopper() ? "a" : ""); }
+std::string KernelSpec::target() const {
+  const bool readsFp4 = shape.keys.type == Element::kFloat4E2M1 || shape.values.type == Element::kFloat4E2M1;
+  return "sm_" + std::to_string(arch) + (isHopper() || (readsFp4 && arch >= 100) ? "a" : "");
+}
 
 std::string KernelSpec::source() const {
   struct Entry {

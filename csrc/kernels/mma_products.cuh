@@ -50,8 +50,9 @@ class DotProducts {
     using Scales = TileScales<Side>;
     int exponent = 0;
     if constexpr (Scales::kOfOperands) exponent = Scales(stage).exponent();
-    Scores products = {};
+    Scores chains[kChains] = {};
     const unsigned flags = operands_.forEachStep(stage, exponent, [&](int step, const unsigned (&k)[4]) {
+      Scores& products = chains[step % kChains];
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; i += 2) {
         const uint2 q = queries_.operand(i / 2, step);
@@ -66,13 +67,17 @@ class DotProducts {
       if constexpr (Scales::kOfTokens) ofToken *= Scales(stage).at(MmaLayout::token(j));
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; ++i) {
-        const float product = __fmul_rn(products[i][j] * ofToken, scales_[i]);
+        const float sum = kChains == 1 ? chains[0][i][j] : chains[0][i][j] + chains[kChains - 1][i][j];
+        const float product = __fmul_rn(sum * ofToken, scales_[i]);
         scores[i][j] = Side::kOfValues ? scores[i][j] + product : product;
       }
     }
   }
 
  private:
+  // Each block of rows is a chain of its own already.
+  static constexpr int kChains = kRowBlocks == 1 ? Widening<Side::kType>::kChains : 1;
+
   Queries<Side> queries_;
   Operands<Side, false> operands_;
   float scales_[MmaLayout::kRows];

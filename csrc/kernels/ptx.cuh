@@ -142,6 +142,11 @@ XQA_INLINE void mma(float& c0, float& c1, float& c2, float& c3, const unsigned (
 #undef XQA_MMA
 }
 
+XQA_INLINE unsigned chooseBits(unsigned mask, unsigned whereSet, unsigned elsewhere) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(whereSet) : "r"(elsewhere), "r"(mask));
+  return whereSet;
+}
+
 XQA_INLINE float fastDivide(float a, float b) {
   asm("div.approx.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -16,6 +16,9 @@ struct WideningTraits {
   static constexpr int kPairs = kPairCount, kLog2Factor = kShift;
   static constexpr float kFactor = 1 << kLog2Factor;  // widened value x this = stored value
 
+  // Of dependent products in K Q'. One will do where the widening between them hides their latency, or memory does.
+  static constexpr int kChains = 1;
+
   XQA_INLINE static constexpr int channelOf(int pair, int half) { return 2 * pair + half; }
 
   // Where widening turns a stored NaN into a number, `flagNaNs` sets the top bit of some byte of `flags`.
@@ -93,6 +96,32 @@ struct Widening<Element::kInt8> : WideningTraits<2> {
   }
 };
 
+#if __CUDA_ARCH__ >= 1000
+// The conversion takes a byte's two values, and exists only on targets such as sm_120a.
+template <>
+struct Widening<Element::kFloat4E2M1> : WideningTraits<4> {
+  static constexpr int kChains = 2;
+
+  template <bool kTransposed>
+  XQA_INLINE static void widen(unsigned word, unsigned* pairs) {
+    if constexpr (kTransposed) {
+      const unsigned even = chooseBits(0x0f0f, word, word >> 12), odd = chooseBits(0xf0f00000, word, word << 12);
+      pairs[0] = pairAt<0>(even), pairs[1] = pairAt<2>(odd), pairs[2] = pairAt<1>(even), pairs[3] = pairAt<3>(odd);
+    } else {
+      pairs[0] = pairAt<0>(word), pairs[1] = pairAt<1>(word), pairs[2] = pairAt<2>(word), pairs[3] = pairAt<3>(word);
+    }
+  }
+
+ private:
+  template <int kByte>
+  XQA_INLINE static unsigned pairAt(unsigned word) {
+    asm("{ .reg .b8 byte<4>; mov.b32 {byte0, byte1, byte2, byte3}, %0; cvt.rn.f16x2.e2m1x2 %0, byte%1; }"
+        : "+r"(word)
+        : "n"(kByte));
+    return word;
+  }
+};
+#else
 // The magnitude's three bits go to the bottom of float16's exponent and the top of its mantissa, subnormals included.
 template <>
 struct Widening<Element::kFloat4E2M1> : WideningTraits<4, 14> {
@@ -101,14 +130,15 @@ struct Widening<Element::kFloat4E2M1> : WideningTraits<4, 14> {
   template <bool>
   XQA_INLINE static void widen(unsigned word, unsigned* pairs) {
     constexpr unsigned kFields = 0x8e008e00u;
-    unsigned even, odd;  // a value in each byte, among bits that kFields drops
+    unsigned even,
+        odd = chooseBits(0x80808080, word, word >> 3);  // a value in each byte, among bits that kFields drops
     asm("mad.lo.u32 %0, %1, 2, 0x70707070;" : "=r"(even) : "r"(word & 0x0f0f0f0fu));  // the sign carries to the top
-    asm("lop3.b32 %0, %1, %2, 0x80808080, 0xe4;" : "=r"(odd) : "r"(word), "r"(word >> 3));  // c ? a : b
     pairs[0] = even << 8 & kFields;
     pairs[1] = odd << 8 & kFields;
     pairs[2] = even & kFields;
     pairs[3] = odd & kFields;
   }
 };
+#endif
 
 }  // namespace xqa::detail

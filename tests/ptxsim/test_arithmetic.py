@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from simulator import aligned, gpu, zeros
+from simulator import aligned, compile_cuda, gpu, zeros
 
 COUNT = 1024
 REGISTERS = {16: ("unsigned short", "h"), 32: ("unsigned", "r"), 64: ("unsigned long long", "l")}
@@ -24,7 +24,8 @@ def execute(instruction, out_bits, in_bits, columns):
       asm("{{ .reg .pred p, q; {instruction}; }}" : "={REGISTERS[out_bits][1]}"(d) : {inputs}); out[t] = d; }}"""
     count = len(columns[0])
     out, device = zeros(count, np.uint64), gpu("sm_100")
-    device.launch(device.compile(source), out, aligned(np.array(columns, np.uint64)), count, grid=count // 32)
+    kernel = device.load(compile_cuda(source, "sm_100a"))
+    device.launch(kernel, out, aligned(np.array(columns, np.uint64)), count, grid=count // 32)
     return out.tolist()
 
 
@@ -279,6 +280,14 @@ def test_widening_every_value(kind, wider):
     results = np.array(execute(plain(name, 1), 32, [16], [codes]))
     for half in range(1 + is_pair):
         np.testing.assert_array_equal(values_of(results >> 16 * half, wider), values_of(codes >> 8 * half, kind))
+
+
+def test_widening_every_pair_of_four_bit_values():
+    codes, values = np.arange(256), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float16)
+    third_byte = ".reg .b8 a, b, c, d; mov.b32 {a, b, c, d}, %1; cvt.rn.f16x2.e2m1x2 %0, c"
+    results = np.array(execute(third_byte, 32, [32], [codes << 16 | 0xA500C35A]))
+    expected = np.concatenate([values, -values]).view(np.uint16).astype(int)
+    np.testing.assert_array_equal(results, expected[codes >> 4] << 16 | expected[codes & 15])
 
 
 @pytest.mark.parametrize(("mode", "bits"), [*itertools.product(WHOLE, [32]), ("rn", 8), ("rz", 64)])

@@ -13,6 +13,7 @@ u64 magnitudeMask(Format format) { return lowBits(format.exponent_bits + format.
 
 // The first code that is not a finite number.
 u64 endOfFinite(Format format) {
+  if (!format.has_nan) return magnitudeMask(format) + 1;
   return format.has_infinity ? lowBits(format.exponent_bits) << format.fraction_bits : magnitudeMask(format);
 }
 

@@ -329,6 +329,7 @@ std::optional<Type> typeNamed(std::string_view name) {
       {"f32x2", {Type::kFloat, 64, 2, {8, 23}}},
       {"e4m3x2", {Type::kFloat, 16, 2, {4, 3, false}}},
       {"e5m2x2", {Type::kFloat, 16, 2, {5, 2}}},
+      {"e2m1x2", {Type::kFloat, 8, 2, {2, 1, false, false}}},
   };
   for (const Named& named : kTypes) {
     if (named.name == name) return named.type;

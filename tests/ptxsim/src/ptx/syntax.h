@@ -12,6 +12,7 @@ struct Format {
   u8 exponent_bits = 0;
   u8 fraction_bits = 0;
   bool has_infinity = true;
+  bool has_nan = true;
 };
 
 struct Type {
