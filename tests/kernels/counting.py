@@ -2,18 +2,15 @@
 
 import ctypes
 import json
-import re
-import subprocess
 import tempfile
 from dataclasses import dataclass
-from importlib.metadata import files
 
+import machine_code
 import torch
 from support.formats import FORMATS, FP8, Format
 from support.isolation import run_isolated, simulated
 
 import xqa
-from xqa import _C
 
 BF16 = torch.bfloat16
 KERNELS = [("ampere", "sm_80"), ("ampere", "sm_90"), ("hopper", "sm_90")]
@@ -69,6 +66,11 @@ class Counts:
         return self.total("global_read_bytes") / self.kv_bytes
 
     @property
+    def dram_bytes_per_kv_byte(self):
+        """What the attention kernel's reads miss in L2. Partial results are read by the merge."""
+        return self.attention["l2_missed_bytes"] / self.kv_bytes
+
+    @property
     def blocks_at_work(self):
         return sum(copied > 0 for copied in self.attention["block_copied_bytes"])
 
@@ -80,27 +82,32 @@ class Counts:
         return 1024 * (self.instructions - shorter.instructions) / (self.kv_bytes - shorter.kv_bytes)
 
 
-def _pool(form, kv_heads, dim, layout):
-    """64 blocks of ones, and their scales."""
-    shape = (64, 16, kv_heads) if layout == "NHD" else (64, kv_heads, 16)
+def _pool(blocks, form, kv_heads, dim, layout):
+    """Blocks of ones, and their scales."""
+    shape = (blocks, 16, kv_heads) if layout == "NHD" else (blocks, kv_heads, 16)
     storage = form.storage or BF16
     if "float4" in str(storage):
         stored = torch.full((*shape, dim // 2), 0x22, dtype=torch.uint8).view(storage)
     else:
-        stored = torch.ones(*shape, dim).to(storage)
+        stored = torch.ones(*shape, dim, dtype=BF16).to(storage)
     return stored, form.scale and torch.ones(*shape, dim // (form.group or dim)).to(form.scale)
 
 
 def _count_here(
     seq_lens, heads=8, kv_heads=1, q_lens=None, dim=128, v_dim=None, form=None, v_form=None, layout="NHD", **options
 ):
-    """bf16 queries and shuffled 16-token blocks, which need not be distinct. With `v_dim` alone, V lies in K."""
+    """bf16 queries and shuffled 16-token blocks, which repeat unless `distinct`. With `v_dim` alone, V lies in K."""
     torch.manual_seed(0)
     form = form or Format(BF16)
-    k, k_scales = _pool(form, kv_heads, dim, layout)
+    needed = torch.arange(-(-max(seq_lens) // 16)) * 16 < torch.tensor(seq_lens)[:, None]
+    blocks = int(needed.sum()) if options.pop("distinct", False) else 64
+    table = torch.zeros(needed.shape, dtype=torch.int32)
+    table[needed] = torch.randperm(int(needed.sum()), dtype=torch.int32) % blocks
+    k, k_scales = _pool(blocks, form, kv_heads, dim, layout)
     values_in_keys = v_dim and not v_form
-    v, v_scales = (k[..., :v_dim], None) if values_in_keys else _pool(v_form or form, kv_heads, v_dim or dim, layout)
-    table = (torch.randperm(len(seq_lens) * -(-max(seq_lens) // 16)) % 64).view(len(seq_lens), -1).int()
+    v, v_scales = (
+        (k[..., :v_dim], None) if values_in_keys else _pool(blocks, v_form or form, kv_heads, v_dim or dim, layout)
+    )
     kv = xqa.KVBlockArray(k, v, table, layout=layout, k_token_scales=k_scales, v_token_scales=v_scales)
 
     tokens = sum(q_lens) if q_lens else len(seq_lens)
@@ -126,17 +133,19 @@ def _count_here(
     reach = listed or options.get("window") or options.get("chunk") or max(seq_lens)
     seen = sum(min(length, reach) for length in seq_lens) - options.get("shared_prefix", 0) * (len(seq_lens) - 1)
     stored = [tensor for tensor in (k, k_scales, None if values_in_keys else v, v_scales) if tensor is not None]
-    return Counts(launches, seen * sum(tensor.nbytes for tensor in stored) // (64 * 16))
+    return Counts(launches, seen * sum(tensor.nbytes for tensor in stored) // (blocks * 16))
 
 
 def _count_all_here(calls):
     return [_count_here(**call) for call in calls]
 
 
-def count(kernel, *calls):
+def count(kernel, *calls, sms=0):
     """A Counts for each call, which is a dict of `_count_here`'s arguments."""
     kind, arch = kernel
-    counts = run_isolated(_count_all_here, calls, env={**simulated("--arch", arch), "XQA_KERNEL": kind})
+    counts = run_isolated(
+        _count_all_here, calls, env={**simulated("--arch", arch, "--sms", str(sms)), "XQA_KERNEL": kind}
+    )
     assert all(each.named(kind) == each.named("ampere", "hopper") for each in counts)
     return counts
 
@@ -151,18 +160,6 @@ def instructions_per_token(kernel, form):
     shorter, longer = further_tokens(kernel, 32768, form=form, layout="HND", heads=32)
     assert shorter.blocks_at_work == longer.blocks_at_work
     return (longer.instructions - shorter.instructions) / (8 * 32768), longer.bytes_read_per_kv_byte
-
-
-def machine_instructions_before_first_copy(name):
-    """In the listing of a kernel for sm_90, whichever branches a call takes."""
-    (spec,) = (spec for spec in _C.precompiled_specs(90) if spec.name == name)
-    (disassembler,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(_C.jit_compile(spec).cubin.image)
-        cubin.flush()
-        listing = subprocess.run([disassembler, "-c", cubin.name], check=True, capture_output=True, text=True).stdout
-    instructions = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*)", listing, re.MULTILINE)
-    return next(index for index, text in enumerate(instructions) if "LDGSTS" in text or "UTMALDG" in text)
 
 
 def print_large_calls(kernel):
@@ -187,7 +184,7 @@ def print_serving_calls(kernel):
     for name, counts in zip(SMALL_CALLS, small, strict=True):
         print(f"  {name}: {counts.blocks_at_work} blocks; merge in {counts.launches[-1]['round_trips']} round trips")
     short = small[0].attention
-    before = machine_instructions_before_first_copy(short["kernel"])
+    before = machine_code.instructions_before_first_copy(short["kernel"])
     print(f"  before the first copy: {short['round_trips_before_first_copy']} round trips, {before} instructions")
     for name, counts in zip(("padded", "prefill"), count(kernel, PADDED, PREFILL), strict=True):
         by_bytes, by_work = map(counts.busiest_over_mean, ("block_read_bytes", "block_warp_instructions"))

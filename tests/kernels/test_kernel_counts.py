@@ -3,6 +3,7 @@
 import re
 
 import counting
+import machine_code
 import pytest
 from counting import BF16, KERNELS, LLAMA, SMALL_CALLS, count, further_tokens, instructions_per_token
 from support.formats import FP8, FP8_PER_TOKEN, NVFP4, Format
@@ -55,7 +56,7 @@ def test_small_calls_spread_out_and_merge_in_two_trips(kernel):
 def test_little_comes_before_the_first_copy(kernel):
     (counts,) = count(kernel, counting.SHORT)
     assert counts.attention["round_trips_before_first_copy"] <= 2
-    assert counting.machine_instructions_before_first_copy(counts.attention["kernel"]) <= 400
+    assert machine_code.instructions_before_first_copy(counts.attention["kernel"]) <= 400
 
 
 def test_append_waits_on_memory_three_times_at_most():

@@ -113,7 +113,7 @@ class Gpu:
     Driver calls are attributes, and raise DriverError.
     """
 
-    def __init__(self, arch, devices=1, version=13000):
+    def __init__(self, arch, devices=1, version=13000, sms=0):
         self.arch = arch
         # The loader knows a library by its file, so the copy has to outlive it.
         self.file = tempfile.NamedTemporaryFile(suffix=".so")  # noqa: SIM115
@@ -121,7 +121,7 @@ class Gpu:
         self.file.flush()
         self.library = ctypes.CDLL(self.file.name)
         settings = {"ARCH": arch, "DEVICES": devices, "DRIVER_VERSION": version}
-        settings |= {"SEED": 0, "REPORT": "", "REFUSE_TENSOR_MAPS": 0}
+        settings |= {"SEED": 0, "REPORT": "", "REFUSE_TENSOR_MAPS": 0, "SMS": sms}
         with mock.patch.dict(os.environ, {f"PTXSIM_{name}": str(value) for name, value in settings.items()}):
             self.cuInit(0)
         self.contexts = [self.create(self.cuDevicePrimaryCtxRetain, device) for device in range(devices)]
@@ -149,8 +149,10 @@ class Gpu:
     def compile(self, source, name="kernel"):
         return self.load(compile_cuda(source, "sm_90a" if self.arch == "sm_90" else self.arch), name)
 
-    def launch(self, function, *arguments, grid=1, block=32, shared=0, seed=0, stream=None, overlapping=False):
-        """Arrays are passed as pointers, and are all the host memory that the kernel may touch."""
+    def launch(
+        self, function, *arguments, grid=1, block=32, shared=0, seed=0, stream=None, overlapping=False, adopts=True
+    ):
+        """Arrays are passed as pointers. With `adopts` they become all the host memory that kernels may touch."""
         values, arrays = [], []
         for argument in arguments:
             if isinstance(argument, TensorMap):
@@ -165,7 +167,8 @@ class Gpu:
                 values.append(np.array(argument, np.int32 if isinstance(argument, int) else None))
         ranges = (Range * len(arrays))(*[Range(a.ctypes.data, a.nbytes, a.flags.writeable) for a in arrays])
         placement = ctypes.byref(ctypes.c_int()), ctypes.byref(Handle())
-        self.ptxsimAdoptHostMemory(ranges, ctypes.c_size_t(len(arrays)), *placement)
+        if adopts:
+            self.ptxsimAdoptHostMemory(ranges, ctypes.c_size_t(len(arrays)), *placement)
         self.library.ptxsimSetSeed(ctypes.c_uint64(seed))
         grid, block = ((*np.atleast_1d(size), 1, 1)[:3] for size in (grid, block))
         attribute = LaunchAttribute(6, (int(overlapping),))

@@ -5,6 +5,7 @@ the report must name at least one.
 """
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -367,7 +368,7 @@ CASES = {
         "another form",
         r"""if (t < (OK ? 128 : 32)) asm volatile(  // here
           "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p; }"
-          : "=r"(out[t]) : "r"(1 + t / 64), "r"(zero + 64), "r"(+(t % 4 == 0 && t < 80)));
+          : "=r"(out[t]) : "r"(1 + t / 64), "r"(zero + 64), "r"(+(t % 4 == 0 && t < 80)));  // here
         else PTX("bar.sync %0, 64;", "r"(1 + t / 64));  // here""",
         [16] * 64 + [4] * 64,
     ),
@@ -428,3 +429,29 @@ def test_correct_twin_passes(name):
         out = launch(case, True, seed)
         if case.result is not None:
             np.testing.assert_array_equal(out[: len(case.result)], case.result)
+
+
+WAIT, RELEASE = 'PTX("griddepcontrol.wait;");', 'PTX("griddepcontrol.launch_dependents;");'
+
+
+@pytest.mark.parametrize(
+    ("previous", "early", "same_memory", "passes"),
+    [
+        (WAIT + RELEASE, "in", True, True),
+        (WAIT, "in", True, True),
+        (WAIT + RELEASE, "flag", True, False),
+        (WAIT + RELEASE, "in", False, False),
+        (RELEASE + WAIT, "in", True, False),
+        ("", "in", True, False),
+    ],
+)
+def test_an_input_may_be_read_early_only_behind_a_launch_that_waited(previous, early, same_memory, passes):
+    device, out, values = gpu("sm_90"), zeros(128), aligned(IN)
+    values.flags.writeable = False
+    arguments = out, values, zeros(128), 0, TensorMap(device, values, [128])
+    bodies = previous, f"const int value = {early}[t]; {WAIT} out[t] = value;"
+    first, second = (device.compile(source_of(Case("", body), True)) for body in bodies)
+    device.launch(first, *arguments, overlapping=True)
+    with nullcontext() if passes else pytest.raises(DriverError, match=r"before griddepcontrol\.wait"):
+        device.launch(second, *arguments, block=128, overlapping=True, adopts=not same_memory)
+        np.testing.assert_array_equal(out, T)

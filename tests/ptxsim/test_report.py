@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from simulator import TensorMap, gpu, zeros
+from simulator import Gpu, TensorMap, gpu, zeros
 
 PROLOGUE = """.version 8.0 .target sm_90a .address_size 64
 .entry kernel(.param .u64 zeros, .param .u64 results, .param .align 64 .b8 map[128]) {
@@ -27,12 +27,15 @@ TENSOR = """mov.u64 b, map; cvta.param.u64 b, b;
 @first cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [s], [b, {-16}], [m];"""
 
 
-def report(folder: Path, body: str, block: int = 1, **shape: int) -> dict[str, Any]:
-    path, device = folder / "report.jsonl", gpu("sm_90")
+def report(
+    folder: Path, body: str, block: int = 1, device: Gpu | None = None, words: int = 64, **shape: int
+) -> dict[str, Any]:
+    path, device = folder / "report.jsonl", device or gpu("sm_90")
+    arguments = zeros(words), zeros(64), TensorMap(device, zeros(64, np.int32), [64])
     kernel = device.load(f"{PROLOGUE} {body} ret; }}".encode())
     device.library.ptxsimSetReport(bytes(path))
     try:
-        device.launch(kernel, zeros(64), zeros(64), TensorMap(device, zeros(64, np.int32), [64]), block=block, **shape)
+        device.launch(kernel, *arguments, block=block, **shape)
     finally:
         device.library.ptxsimSetReport(None)
     return json.loads(path.read_text().splitlines()[-1])
@@ -114,3 +117,40 @@ def test_way_to_the_first_copy_is_the_worst_blocks(tmp_path: Path) -> None:
     assert before_first_copy(COPY + "cp.async.wait_all;" + COPY) == (0, 3)
     detour = "setp.ne.u32 p, %ctaid.x, 1; @p bra GO;" + LOAD + CHASE + "add.u64 in, in, a; GO:"
     assert before_first_copy(detour + COPY) == (2, 9)
+
+
+WAIT = "griddepcontrol.wait;"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (LOAD + USE, None),
+        (WAIT + LOAD + CHASE + CHASE + USE, 3),
+        (LOAD + CHASE + WAIT + CHASE + USE, 1),
+        (LOAD + CHASE + WAIT + ANOTHER + USE, 1),
+        (WAIT + LOAD + WAIT + CHASE + USE, 2),
+    ],
+)
+def test_round_trips_after_the_grid_dependency(tmp_path: Path, body: str, expected: int | None) -> None:
+    assert report(tmp_path, body)["round_trips_after_dependency"] == expected
+
+
+def test_l2_misses_what_blocks_that_advance_together_do_not_share(tmp_path: Path) -> None:
+    device, lines = Gpu("sm_90", sms=1), 8192  # and a 132nd of 50 MiB, which is 3,103 lines
+
+    def missed_sectors(lead: int) -> int:
+        """Two blocks read a sector of each line, in a circle. The second begins `lead` lines further on."""
+        body = f"""mov.u32 i, 0; LOOP: mad.lo.u32 x, %ctaid.x, {lead}, i; and.b32 x, x, {lines - 1};
+            mad.wide.u32 a, x, 128, in; ld.global.u32 x, [a];
+            add.u32 i, i, 1; setp.lt.u32 p, i, {lines}; @p bra LOOP;"""
+        return report(tmp_path, body, device=device, words=32 * lines, grid=2)["l2_missed_bytes"] // 32
+
+    assert missed_sectors(0) == lines
+    assert missed_sectors(1500) == lines + 1500  # the first 1,500 are gone when the second block comes round
+    assert missed_sectors(1600) == 2 * lines  # 3,200 lines pass between the two reads of one
+
+
+def test_l2_holds_sectors_and_what_was_written(tmp_path: Path) -> None:
+    body = LOAD + ANOTHER + "ld.global.u64 b, [in+32]; st.global.u64 [out], b; ld.global.u64 b, [out];"
+    assert report(tmp_path, body)["l2_missed_bytes"] == 64

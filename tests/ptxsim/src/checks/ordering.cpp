@@ -162,6 +162,11 @@ void WarpOrder::meetGridDependency(Lanes lanes) {
   update(lanes, [](View& view) { view.clock.grid_dependency_met = true; });
 }
 
+Lanes WarpOrder::aheadOfGridDependency(Lanes lanes) const {
+  for (const View& view : views_) lanes &= view.clock.grid_dependency_met ? ~view.lanes : kAllLanes;
+  return lanes;
+}
+
 void WarpOrder::strongWrite(int lane, bool gpu_scope, u32 block, Flag& flag, Publications& publications) {
   const View& view = *std::find_if(views_.begin(), views_.end(), [&](const View& v) { return has(v.lanes, lane); });
   if (flag.block != block) flag.clock.clear();

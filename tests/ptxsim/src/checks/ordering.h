@@ -112,6 +112,7 @@ class WarpOrder {
   void acquireFence(Lanes lanes, bool gpu_scope);
   void proxyFence(Lanes lanes, bool shared, bool global);
   void meetGridDependency(Lanes lanes);
+  Lanes aheadOfGridDependency(Lanes lanes) const;
 
   void strongWrite(int lane, bool gpu_scope, u32 block, Flag& flag, Publications& publications);
   void strongRead(Lanes lanes, bool gpu_scope, u32 block, const Flag& flag);

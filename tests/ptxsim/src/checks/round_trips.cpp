@@ -4,7 +4,7 @@ namespace ptxsim {
 
 void RoundTrips::reset(const Kernel& kernel) {
   registers_.assign(kernel.registers.size(), 0);
-  floor_ = stored_ = start_ = result_ = consumed_ = 0;
+  floor_ = stored_ = issued_ = start_ = result_ = consumed_ = 0;
 }
 
 void RoundTrips::begin(const Kernel& kernel, const Instruction& instruction) {
@@ -26,6 +26,7 @@ void RoundTrips::end(const Kernel& kernel, const Instruction& instruction, bool 
 
 void RoundTrips::touchGlobal(bool writes) {
   result_ = std::max(result_, start_ + 1);
+  if (!writes) issued_ = std::max(issued_, result_);
   if (writes) floor_ = std::max(floor_, start_);
 }
 

@@ -21,6 +21,11 @@ class RoundTrips {
   void touchSharedOrLocal(bool writes);
   // For a branch, barrier or wait: later instructions follow `depth` and everything consumed.
   void waitFor(u32 depth) { floor_ = consumed_ = std::max(consumed_, depth); }
+  // For a warp's first griddepcontrol.wait, which its loads so far do not outlast. Returns the depth.
+  u32 waitForAll() {
+    waitFor(issued_);
+    return consumed_;
+  }
 
   u32 start() const { return start_; }        // What the current instruction waits for.
   u32 consumed() const { return consumed_; }  // The deepest that any instruction so far has waited for.
@@ -29,6 +34,7 @@ class RoundTrips {
   std::vector<u32> registers_;  // As Kernel::registers.
   u32 floor_ = 0;               // What every later instruction waits for.
   u32 stored_ = 0;              // The deepest value put in shared or local memory.
+  u32 issued_ = 0;              // The deepest value asked for.
   u32 start_ = 0, result_ = 0, consumed_ = 0;
 };
 

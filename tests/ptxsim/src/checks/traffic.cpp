@@ -5,7 +5,6 @@
 namespace ptxsim {
 namespace {
 
-constexpr u64 kSectorBytes = 32;
 constexpr u32 kBanks = 32, kBankBytes = 4;
 
 void keepDistinct(std::vector<u64>& values) {
@@ -13,14 +12,16 @@ void keepDistinct(std::vector<u64>& values) {
   values.erase(std::unique(values.begin(), values.end()), values.end());
 }
 
-u64 drainSectors(std::vector<u64>& sectors) {
+}  // namespace
+
+u64 Traffic::drain(std::vector<u64>& sectors, u32 block, bool writes) {
+  if (sectors.empty()) return 0;
   keepDistinct(sectors);
+  l2_.note(block, sectors, writes);
   const u64 bytes = sectors.size() * kSectorBytes;
   sectors.clear();
   return bytes;
 }
-
-}  // namespace
 
 void Traffic::noteGlobal(u64 address, u64 bytes, bool writes) {
   for (u64 sector = address / kSectorBytes; sector * kSectorBytes < address + bytes; ++sector) {
@@ -37,10 +38,10 @@ void Traffic::noteShared(int lane, u32 address, u32 bytes) {
 }
 
 void Traffic::settle(Counts& counts, u32 block) {
-  const u64 read = drainSectors(read_sectors_);
+  const u64 read = drain(read_sectors_, block, false);
   counts.global_read_bytes += read;
   counts.block_read_bytes[block] += read;
-  counts.global_write_bytes += drainSectors(written_sectors_);
+  counts.global_write_bytes += drain(written_sectors_, block, true);
 
   keepDistinct(shared_words_);
   for (size_t next = 0; next < shared_words_.size();) {

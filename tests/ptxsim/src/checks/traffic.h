@@ -4,7 +4,7 @@
 #include <optional>
 #include <tuple>
 
-#include "base.h"
+#include "checks/l2.h"
 
 namespace ptxsim {
 
@@ -22,10 +22,12 @@ struct Counts {
   u64 warp_instructions = 0;
   u64 global_read_bytes = 0;
   u64 global_write_bytes = 0;
+  u64 l2_missed_bytes = 0;
   u64 shared_bank_conflicts = 0;
   std::vector<u64> block_read_bytes, block_copied_bytes, block_warp_instructions;
   std::vector<u64> opcodes;  // As Kernel::mnemonics.
   u32 round_trips = 0;
+  std::optional<u32> round_trips_after_dependency;
   std::optional<Progress> before_first_copy;
 };
 
@@ -35,8 +37,12 @@ class Traffic {
   void noteGlobal(u64 address, u64 bytes, bool writes);
   void noteShared(int lane, u32 address, u32 bytes);
   void settle(Counts& counts, u32 block);
+  const L2Model& l2() const { return l2_; }
 
  private:
+  u64 drain(std::vector<u64>& sectors, u32 block, bool writes);
+
+  L2Model l2_;
   std::vector<u64> read_sectors_, written_sectors_;
   std::vector<u64> shared_words_;  // Each below the number of the pass that serves it.
 };

@@ -150,7 +150,10 @@ Driver::Driver()
       report_path(setting("PTXSIM_REPORT", "")),
       refuses_tensor_maps(numericSetting("PTXSIM_REFUSE_TENSOR_MAPS", "0") != 0),
       contexts(numericSetting("PTXSIM_DEVICES", "1")) {
-  if (const auto sms = numericSetting("PTXSIM_SMS", "0")) architecture.multiprocessors = sms;
+  if (const auto sms = numericSetting("PTXSIM_SMS", "0")) {
+    architecture.l2_bytes = std::min<u64>(architecture.l2_bytes * sms / architecture.multiprocessors, UINT32_MAX);
+    architecture.multiprocessors = sms;
+  }
   for (size_t device = 0; device < contexts.size(); ++device) contexts[device].device = static_cast<int>(device);
 }
 
@@ -295,6 +298,7 @@ struct PtxsimRange {
 PTXSIM_EXPORT Result ptxsimAdoptHostMemory(const PtxsimRange* ranges, size_t count, int* device, void** stream) {
   ThreadState& thread = thisThread();
   thread.host_memory.clear();
+  thread.latest_launch.reset();
   for (size_t i = 0; i < count; ++i) {
     const auto begin = reinterpret_cast<u64>(ranges[i].begin);
     thread.host_memory.push_back({begin, begin + ranges[i].bytes, ranges[i].writable != 0});

@@ -124,12 +124,19 @@ struct Driver {
   std::map<u64, std::shared_ptr<Allocation>> allocations;
 };
 
+// What a launch leaves for the next one on its stream, once it has run.
+struct Handover {
+  void* stream = nullptr;
+  std::atomic<bool> outlasts_earlier_work = false;
+};
+
 struct ThreadState {
   std::vector<Context*> context_stack;
   CaptureMode capture_mode = CaptureMode::kGlobal;
   std::vector<Range> host_memory;
   int device = 0;
   void* stream = nullptr;
+  std::shared_ptr<Handover> latest_launch;  // Null after other work, or a change of `host_memory`.
   Error last_error;
 };
 

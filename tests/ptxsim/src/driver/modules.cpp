@@ -161,7 +161,7 @@ bool overlapsPrevious(const LaunchConfig& config) {
 }
 
 // A graph's launches take the seed and the report that hold when it is replayed.
-void execute(Launch launch) {
+void execute(Launch launch, const Handover* previous, Handover& own) {
   std::string report_path;
   {
     const std::lock_guard lock(driver().mutex);
@@ -169,8 +169,10 @@ void execute(Launch launch) {
     report_path = driver().report_path;
   }
   launch.counts_traffic = !report_path.empty();
-  const Counts counts = run(launch);
-  if (launch.counts_traffic) appendReport(report_path, launch, counts);
+  launch.follows_alone = previous != nullptr && previous->stream == own.stream && previous->outlasts_earlier_work;
+  const Outcome outcome = run(launch);
+  own.outlasts_earlier_work = outcome.outlasts_earlier_work;
+  if (launch.counts_traffic) appendReport(report_path, launch, outcome.counts);
 }
 
 Task launchKernel(KernelHandle* function, const LaunchConfig& config, void** arguments, void** extra) {
@@ -187,6 +189,7 @@ Task launchKernel(KernelHandle* function, const LaunchConfig& config, void** arg
   launch.block = config.block;
   launch.dynamic_shared_bytes = config.dynamic_shared_bytes;
   launch.multiprocessors = driver().architecture.multiprocessors;
+  launch.l2_bytes = driver().architecture.l2_bytes;
   launch.registers_per_thread = handle.registers_per_thread;
   launch.overlaps_previous = overlapsPrevious(config);
   launch.describe_line = [&handle, module = handle.module->shared_from_this()](int line) {
@@ -199,7 +202,14 @@ Task launchKernel(KernelHandle* function, const LaunchConfig& config, void** arg
   std::vector<std::shared_ptr<Allocation>> owners;
   launch.memory = reachableMemory(owners);
   for (const auto& variable : handle.module->variables) launch.memory.push_back(variable->range);
-  return enqueue(config.stream, [launch = std::move(launch), owners = std::move(owners)] { execute(launch); });
+
+  const auto previous = thisThread().latest_launch, own = std::make_shared<Handover>();
+  own->stream = config.stream;
+  Task task = enqueue(config.stream, [launch = std::move(launch), owners = std::move(owners), previous, own] {
+    execute(launch, previous.get(), *own);
+  });
+  thisThread().latest_launch = own;
+  return task;
 }
 
 // CUfunction_attribute.

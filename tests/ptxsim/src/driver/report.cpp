@@ -25,6 +25,7 @@ std::string jsonOf(const Launch& launch, const Counts& counts) {
   using std::to_string;
   const Kernel& kernel = *launch.kernel;
   const std::optional<Progress>& start = counts.before_first_copy;
+  const std::optional<u32>& after_dependency = counts.round_trips_after_dependency;
   Fields opcodes;
   for (size_t i = 0; i < counts.opcodes.size(); ++i) {
     if (counts.opcodes[i] != 0) opcodes.emplace_back(kernel.mnemonics[i], to_string(counts.opcodes[i]));
@@ -38,8 +39,10 @@ std::string jsonOf(const Launch& launch, const Counts& counts) {
       {"opcodes", jsonObject(opcodes)},
       {"global_read_bytes", to_string(counts.global_read_bytes)},
       {"global_write_bytes", to_string(counts.global_write_bytes)},
+      {"l2_missed_bytes", to_string(counts.l2_missed_bytes)},
       {"shared_bank_conflicts", to_string(counts.shared_bank_conflicts)},
       {"round_trips", to_string(counts.round_trips)},
+      {"round_trips_after_dependency", after_dependency ? to_string(*after_dependency) : "null"},
       {"round_trips_before_first_copy", start ? to_string(start->round_trips) : "null"},
       {"instructions_before_first_copy", start ? to_string(start->instructions) : "null"},
       {"block_read_bytes", jsonList(counts.block_read_bytes)},

@@ -33,6 +33,7 @@ Stream* streamOf(void* handle) {
 }
 
 Task enqueue(void* handle, Task task) {
+  thisThread().latest_launch.reset();
   checkLegacyUse(handle);
   Stream* stream = streamOf(handle);
   if (stream == nullptr || !stream->capture) return task;

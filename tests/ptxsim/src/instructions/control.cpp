@@ -26,6 +26,20 @@ void indexedBranch(Decoder& d) {
   d.emit([](Warp&, Lanes) { fail(Result::kIllegalInstruction, "brx.idx has no such target"); }).falls_through = false;
 }
 
+void launchDependents(Warp& warp, Lanes lanes) {
+  warp.block->grid->has_released_early |= warp.order.aheadOfGridDependency(lanes) != 0;
+}
+
+void waitForPrerequisites(Warp& warp, Lanes lanes) {
+  Block& block = *warp.block;
+  if (block.grid->launch.counts_traffic && warp.order.aheadOfGridDependency(lanes) != 0) {
+    const u32 depth = warp.trips.waitForAll();
+    block.first_dependency_wait = std::min(depth, block.first_dependency_wait.value_or(depth));
+  }
+  block.grid->has_waited = true;
+  warp.order.meetGridDependency(lanes);
+}
+
 }  // namespace
 
 bool decodeControl(Decoder& d) {
@@ -47,9 +61,9 @@ bool decodeControl(Decoder& d) {
     d.emit([](Warp&, Lanes lanes) { return Step{Step::kYield, lanes}; });
   } else if (opcode == "griddepcontrol") {
     if (d.needOneOf({"launch_dependents", "wait"}) == 0) {
-      d.emitNothing();
+      d.emit([](Warp& warp, Lanes lanes) { launchDependents(warp, lanes); });
     } else {
-      d.emit([](Warp& warp, Lanes lanes) { warp.order.meetGridDependency(lanes); });
+      d.emit([](Warp& warp, Lanes lanes) { waitForPrerequisites(warp, lanes); });
     }
   } else {
     return false;

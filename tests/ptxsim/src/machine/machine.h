@@ -28,6 +28,7 @@ struct Grid {
   Traffic traffic;
   Counts counts;
   Random random;
+  bool has_waited = false, has_released_early = false;  // By griddepcontrol.
 };
 
 struct Warp {
@@ -113,8 +114,9 @@ struct Block {
   SharedMemory shared;
   std::array<NamedBarrier, 16> barriers;
   std::vector<Mbarrier> mbarriers;
-  std::optional<Progress> first_copy;  // The least of any warp at a copy into shared memory.
-  u32 spare_registers = 0;             // What setmaxnreg has given back, per lane.
+  std::optional<Progress> first_copy;        // The least of any warp at a copy into shared memory.
+  std::optional<u32> first_dependency_wait;  // Its least depth.
+  u32 spare_registers = 0;                   // What setmaxnreg has given back, per lane.
 
   u64 effects = 0;            // Counts changes that could end another thread's wait.
   bool waits_expire = false;  // Nothing else can move, so mbarrier waits time out.

@@ -17,13 +17,15 @@ u64 windowOf(Space space) {
 
 const char* verb(const Access& access) { return (access.kind & Access::kWrite) != 0 ? "writes" : "reads"; }
 
-void checkGridDependency(const Warp& warp, const Access& access) {
-  for (const WarpOrder::View& view : warp.order.views()) {
-    if ((view.lanes & access.issuers) != 0 && !view.clock.grid_dependency_met) {
-      fail(Result::kLaunchFailed,
-           "global access before griddepcontrol.wait: lane %d %s memory that the previous kernel may still be using",
-           firstLane(view.lanes & access.issuers), verb(access));
-    }
+// Memory that is read-only here was so for the previous launch too, if `follows_alone`.
+void checkGridDependency(const Warp& warp, const Access& access, const Range& range) {
+  const Launch& launch = warp.block->grid->launch;
+  const bool is_at_rest = range.of_module || (launch.follows_alone && !range.writable);
+  if (!launch.overlaps_previous || (is_at_rest && (access.kind & Access::kWrite) == 0)) return;
+  if (const Lanes early = warp.order.aheadOfGridDependency(access.issuers)) {
+    fail(Result::kLaunchFailed,
+         "global access before griddepcontrol.wait: lane %d %s memory that the previous kernel may still be using",
+         firstLane(early), verb(access));
   }
 }
 
@@ -130,7 +132,7 @@ u8* touchGlobal(Warp& warp, u64 address, u64 bytes, const Access& access, const 
     fail(Result::kIllegalAddress, "write to read-only memory: lane %d writes %lu bytes at global address 0x%lx (%s)",
          firstLane(access.issuers), bytes, address, grid.memory.whereIs(address).c_str());
   }
-  if (grid.launch.overlaps_previous && (writes || !range->of_module)) checkGridDependency(warp, access);
+  checkGridDependency(warp, access, *range);
   if (grid.launch.counts_traffic) {
     grid.traffic.noteGlobal(address, bytes, writes);
     warp.trips.touchGlobal(writes);

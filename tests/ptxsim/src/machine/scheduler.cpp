@@ -60,10 +60,16 @@ class Scheduler {
 
  private:
   void countBlock(Counts& counts) const {
+    u32 round_trips = 0;
     for (const Warp& warp : block_.warps) {
       counts.warp_instructions += warp.executed;
       counts.block_warp_instructions[block_.index] += warp.executed;
-      counts.round_trips = std::max(counts.round_trips, warp.trips.consumed());
+      round_trips = std::max(round_trips, warp.trips.consumed());
+    }
+    counts.round_trips = std::max(counts.round_trips, round_trips);
+    if (const std::optional<u32> before = block_.first_dependency_wait) {
+      counts.round_trips_after_dependency =
+          std::max(counts.round_trips_after_dependency.value_or(0), round_trips - *before);
     }
     if (!block_.first_copy) return;
     const Progress worst = counts.before_first_copy.value_or(Progress{});
@@ -81,6 +87,7 @@ class Scheduler {
     }
     block_.mbarriers.clear();
     block_.first_copy.reset();
+    block_.first_dependency_wait.reset();
     block_.spare_registers = 0;
     block_.waits_expire = false;
     for (Warp& warp : block_.warps) startWarp(warp);
@@ -326,7 +333,7 @@ Grid::Grid(const Launch& launch)
   counts.opcodes.resize(kernel.mnemonics.size());
 }
 
-Counts run(const Launch& launch) {
+Outcome run(const Launch& launch) {
   // Kept between launches, which spares allocating and clearing megabytes for each.
   thread_local Block block;
   thread_local std::vector<u32> register_files;
@@ -338,7 +345,8 @@ Counts run(const Launch& launch) {
   std::iota(order.begin(), order.end(), 0);
   grid.random.shuffle(order);
   for (const u32 index : order) scheduler.runBlock(index);
-  return std::move(grid.counts);
+  grid.counts.l2_missed_bytes = grid.traffic.l2().missedBytes(launch.l2_bytes);
+  return {std::move(grid.counts), !launch.overlaps_previous || (grid.has_waited && !grid.has_released_early)};
 }
 
 }  // namespace ptxsim
