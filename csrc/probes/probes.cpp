@@ -61,76 +61,86 @@ double sumStreams(const Streams& streams) {
   return sum;
 }
 
-// Adds 1 x 1 over and over, so the result is the number of multiply-adds that were really done.
-template <typename Lane, int kVectorBytes, int kChains, auto multiplyAdd>
-double countProducts(int steps, Lane one) {
-  using Lanes = Vector<Lane, kVectorBytes>;
-  Lanes sums[kChains]{};
-  const Lanes ones = Lanes{} + one;
-  for (int step = 0; step < steps; ++step) {
-#pragma GCC unroll 16
-    for (Lanes& sum : sums) multiplyAdd(sum, ones);
-  }
-  double count = 0;
-#pragma GCC unroll 16  // with the copy, this keeps the sums out of memory
-  for (const Lanes& sum : sums) count += total(Lanes{sum});
-  return count;
-}
-
 using Read = double (*)(const Streams&);
 using Multipliers = std::map<std::string, double (*)(int steps)>;
 
+// Each multiplier adds 1 x 1 over and over, so its result is the number of multiply-adds that were really done. The
+// loops are assembly, in which `code` adds to register `i` of 14, since a compiler would shorten them or add moves.
+constexpr int kChains = 14;
+#define XQA_EACH_CHAIN(code) ".irp i,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" code "\n.endr\n"
+
+// clang-format off
 #ifdef XQA_X86_KERNELS
-// A loop of `code`, in which %0 is a sum, %1 a spare register and %2 the ones. No compiler shortens assembly. `flatten`
-// pulls the templates into a function that may use the wider registers.
-#define XQA_MULTIPLIER(name, features, chains, bytes, Lane, one, code)                                   \
-  [[gnu::target(features)]] void name##Step(Vector<Lane, bytes>& sum, const Vector<Lane, bytes>& ones) { \
-    Vector<Lane, bytes> spare;                                                                           \
-    asm volatile(code : "+v"(sum), "=&v"(spare) : "v"(ones));                                            \
-  }                                                                                                      \
-  [[gnu::target(features), gnu::flatten]] double name(int steps) {                                       \
-    return countProducts<Lane, bytes, chains, name##Step>(steps, one);                                   \
+// Register 14 is spare, and 15 holds the ones.
+#define XQA_MULTIPLIER(name, Lane, one, registers, bytes, code)                                                  \
+  double name(int steps) {                                                                                       \
+    const Lane ones = one;                                                                                       \
+    Lane sums[kChains * (bytes) / 4]{};                                                                          \
+    asm volatile("vzeroall\n vbroadcastss %[ones], %%" registers "15\n"                                          \
+                 "1:" XQA_EACH_CHAIN(code) "dec %[steps]\n jg 1b\n"                                              \
+                 XQA_EACH_CHAIN("vmovups %%" registers "\\i, " #bytes " * \\i(%[sums])") "vzeroupper"            \
+                 : [steps] "+&r"(steps) : [ones] "m"(ones), [sums] "r"(sums)                                     \
+                 : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", \
+                   "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                                        \
+    return total(sums);                                                                                          \
   }
 
-XQA_MULTIPLIER(avx2Fma, "avx2", 12, 32, float, 1, "vfmadd231ps %2, %2, %0")
-XQA_MULTIPLIER(avx2Madd, "avx2", 12, 32, int, kPairOfInt16Ones, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
-XQA_MULTIPLIER(avx512Fma, "avx512f", 16, 64, float, 1, "vfmadd231ps %2, %2, %0")
-XQA_MULTIPLIER(avx512Madd, "avx512f", 16, 64, int, kPairOfInt16Ones, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
-XQA_MULTIPLIER(avx512Vnni, "avx512f", 16, 64, int, kPairOfInt16Ones, "vpdpwssd %2, %2, %0")
-XQA_MULTIPLIER(avx512Dot, "avx512f", 16, 64, float, kPairOfBFloat16Ones, "vdpbf16ps %2, %2, %0")
+XQA_MULTIPLIER(avx2Fma, float, 1, "ymm", 32, "vfmadd231ps %%ymm15, %%ymm15, %%ymm\\i")
+XQA_MULTIPLIER(avx2Madd, int, kPairOfInt16Ones, "ymm", 32,
+               "vpmaddwd %%ymm15, %%ymm15, %%ymm14\n vpaddd %%ymm14, %%ymm\\i, %%ymm\\i")
+XQA_MULTIPLIER(avx512Fma, float, 1, "zmm", 64, "vfmadd231ps %%zmm15, %%zmm15, %%zmm\\i")
+XQA_MULTIPLIER(avx512Madd, int, kPairOfInt16Ones, "zmm", 64,
+               "vpmaddwd %%zmm15, %%zmm15, %%zmm14\n vpaddd %%zmm14, %%zmm\\i, %%zmm\\i")
+XQA_MULTIPLIER(avx512Vnni, int, kPairOfInt16Ones, "zmm", 64, "vpdpwssd %%zmm15, %%zmm15, %%zmm\\i")
+XQA_MULTIPLIER(avx512Dot, float, kPairOfBFloat16Ones, "zmm", 64, "vdpbf16ps %%zmm15, %%zmm15, %%zmm\\i")
 
+// `flatten` pulls the template into a function that may use the wider registers.
 [[gnu::target("avx2"), gnu::flatten]] double readAvx2(const Streams& streams) { return sumStreams<32>(streams); }
 [[gnu::target("avx512f"), gnu::flatten]] double readAvx512(const Streams& streams) { return sumStreams<64>(streams); }
 #elif defined(XQA_ARM_KERNELS)
-// A loop of `code`, in which %0 is a sum and %1 the ones. No compiler shortens assembly. The integer instructions take
-// bytes, of which a 16-bit operand needs two, so every other byte of their ones is 0.
-#define XQA_MULTIPLIER(name, features, Lane, one, code)                                            \
-  [[gnu::target(features)]] void name##Step(Vector<Lane, 16>& sum, const Vector<Lane, 16>& ones) { \
-    asm volatile(code : "+w"(sum) : "w"(ones));                                                    \
-  }                                                                                                \
-  [[gnu::target(features), gnu::flatten]] double name(int steps) {                                 \
-    return countProducts<Lane, 16, 16, name##Step>(steps, one);                                    \
+// Register 15 holds the ones. The integer instructions take bytes, of which a 16-bit operand needs two, so it is right
+// that every other byte of their ones is 0.
+#define XQA_MULTIPLIER(name, Lane, one, architecture, code)                                                      \
+  [[gnu::target("arch=" architecture)]] double name(int steps) {                                                 \
+    const Lane ones = one;                                                                                       \
+    Lane sums[kChains * 4]{};                                                                                    \
+    asm volatile(XQA_EACH_CHAIN("movi v\\i\\().4s, 0") "ld1r {v15.4s}, [%[ones]]\n"                              \
+                 "1:" XQA_EACH_CHAIN(code) "subs %w[steps], %w[steps], 1\n b.gt 1b\n"                            \
+                 XQA_EACH_CHAIN("str q\\i, [%[sums], 16 * \\i]")                                                 \
+                 : [steps] "+&r"(steps) : [ones] "r"(&ones), [sums] "r"(sums)                                    \
+                 : "memory", "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9", "v10", "v11",     \
+                   "v12", "v13", "v15");                                                                         \
+    return total(sums);                                                                                          \
   }
 
-XQA_MULTIPLIER(neonFma, "arch=armv8-a", float, 1, "fmla %0.4s, %1.4s, %1.4s")
-XQA_MULTIPLIER(neonBfdot, "arch=armv8.2-a+bf16", float, kPairOfBFloat16Ones, "bfdot %0.4s, %1.8h, %1.8h")
-XQA_MULTIPLIER(neonBfmmla, "arch=armv8.2-a+bf16", float, kPairOfBFloat16Ones, "bfmmla %0.4s, %1.8h, %1.8h")
-XQA_MULTIPLIER(neonSdot, "arch=armv8.2-a+dotprod", int, kPairOfInt16Ones, "sdot %0.4s, %1.16b, %1.16b")
-XQA_MULTIPLIER(neonSmmla, "arch=armv8.2-a+i8mm", int, kPairOfInt16Ones, "smmla %0.4s, %1.16b, %1.16b")
+XQA_MULTIPLIER(neonFma, float, 1, "armv8-a", "fmla v\\i\\().4s, v15.4s, v15.4s")
+XQA_MULTIPLIER(neonBfdot, float, kPairOfBFloat16Ones, "armv8.2-a+bf16", "bfdot v\\i\\().4s, v15.8h, v15.8h")
+XQA_MULTIPLIER(neonBfmmla, float, kPairOfBFloat16Ones, "armv8.2-a+bf16", "bfmmla v\\i\\().4s, v15.8h, v15.8h")
+XQA_MULTIPLIER(neonSdot, int, kPairOfInt16Ones, "armv8.2-a+dotprod", "sdot v\\i\\().4s, v15.16b, v15.16b")
+XQA_MULTIPLIER(neonSmmla, int, kPairOfInt16Ones, "armv8.2-a+i8mm", "smmla v\\i\\().4s, v15.16b, v15.16b")
 #endif
+// clang-format on
 
-// The empty assembly hides both operands from the compiler, which could else merge the chains or hoist the product.
-void portableStep(Vector<float, 16>& sum, const Vector<float, 16>& ones) {
-  Vector<float, 16> factor = ones;
+// The chains start apart, so that the compiler cannot merge them, and the empty assembly keeps it from hoisting.
+double portable(int steps) {
+  using Floats = Vector<float, 16>;
+  Floats sums[kChains], ones = Floats{} + 1;
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = Floats{} + static_cast<float>(chain);
+  for (int step = 0; step < steps; ++step) {
+#pragma GCC unroll 16
+    for (Floats& sum : sums) {
 #ifdef XQA_X86_KERNELS
-  asm volatile("" : "+x"(sum), "+x"(factor));
+      asm volatile("" : "+x"(ones));
 #elif defined(XQA_ARM_KERNELS)
-  asm volatile("" : "+w"(sum), "+w"(factor));
+      asm volatile("" : "+w"(ones));
 #endif
-  sum += factor * factor;
+      sum += ones * ones;
+    }
+  }
+  double count = 0;
+  for (int chain = 0; chain < kChains; ++chain) count += total<Floats>(sums[chain] - static_cast<float>(chain));
+  return count;
 }
-
-[[gnu::flatten]] double portable(int steps) { return countProducts<float, 16, 12, portableStep>(steps, 1); }
 
 #ifdef XQA_AMX_KERNELS
 double multiplyOnAmx(int steps) {

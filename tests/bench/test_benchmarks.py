@@ -227,10 +227,10 @@ def test_the_floor_counts_only_what_must_be_done(name, mebibytes, operations):
 
 # The multiply-adds in one step of each loop: its chains, their lanes, and each lane's products.
 PRODUCTS = {
-    "portable": {"fp32 portable": 12 * 4},
-    "avx2": {"fp32 vfmadd": 12 * 8, "int16 vpmaddwd": 12 * 8 * 2},
-    "avx512": {"fp32 vfmadd": 16 * 16, "int16 vpmaddwd": 16 * 16 * 2},
-    "avx512_bf16": {"bf16 vdpbf16ps": 16 * 16 * 2},
+    "portable": {"fp32 portable": 14 * 4},
+    "avx2": {"fp32 vfmadd": 14 * 8, "int16 vpmaddwd": 14 * 8 * 2},
+    "avx512": {"fp32 vfmadd": 14 * 16, "int16 vpmaddwd": 14 * 16 * 2},
+    "avx512_bf16": {"bf16 vdpbf16ps": 14 * 16 * 2},
     "amx": {"bf16 tdpbf16ps": 4 * 16 * 16 * 32},
 }
 

@@ -1,7 +1,7 @@
 """xqa's other ways in, on the tiny workloads, where the way in is nearly all of a call."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import xqa
 from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.peers import flash, flashinfer, sdpa
+from xqa._cli.bench.workloads import Workload
 
 
 def through_module(inputs: Inputs) -> Prepared:
@@ -43,7 +44,9 @@ ENTRIES: dict[str, Callable[[Inputs], Prepared]] = {
 }
 
 
-def contenders(dtype: torch.dtype) -> Iterator[Contender]:
-    for name, prepare in ENTRIES.items():
-        workload = "tiny-latent" if name == "compat.flash_mla" else "tiny"
-        yield Contender("xqa", name, xqa.KVFormat(dtype), prepare, lambda work, only=workload: work.name == only)
+def is_for(name: str, work: Workload) -> bool:
+    return work.name == ("tiny-latent" if name == "compat.flash_mla" else "tiny")
+
+
+def contenders(dtype: torch.dtype) -> list[Contender]:
+    return [Contender("xqa", name, xqa.KVFormat(dtype), each, partial(is_for, name)) for name, each in ENTRIES.items()]

@@ -14,6 +14,7 @@ import xqa
 from xqa import KVFormat
 from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering, only_for, with_best_tokens
 from xqa._cli.bench.inputs import Inputs
+from xqa._cli.bench.workloads import Workload
 
 # From q [requests, q_len, heads, dim] and HND keys and values, to a call whose result is in the form of q.
 Form = Callable[[Tensor, Tensor, Tensor], Prepared]
@@ -95,7 +96,7 @@ def prepare_indexing(inputs: Inputs) -> Prepared:
 
 def contenders(device: torch.device, dtype: torch.dtype) -> Iterator[Contender]:
     wide, on_gpu, anything = KVFormat(dtype), device.type == "cuda", ("drafts", "mixed", "latent", "value_dim")
-    variants = {
+    variants: dict[str, tuple[Callable[[Inputs], Prepared], Callable[[Workload], bool]]] = {
         "folded": (partial(prepare, form=folded), offering(*anything)),
         "folded, keys as values": (partial(prepare, form=folded_with_keys_as_values), only_for("latent", *anything)),
         "folded, masked": (prepare_masked, only_for("mask")),
