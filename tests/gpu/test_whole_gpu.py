@@ -120,3 +120,17 @@ def test_two_streams_give_what_each_gives_alone(size):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(on_a_new_stream, steps)) == [0, 0]
+
+
+def test_the_block_manager_never_waits_for_the_stream(size, request):
+    blocks = xqa.BlockManager([torch.zeros(8, 1, BLOCK_SIZE, 8, device=size.device)], layout="HND")
+    if size.device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
+    blocks.allocate("a", BLOCK_SIZE + 3)
+    blocks.fork("a", "b")
+    blocks.accept("b", 3, [2])
+    table, lengths = blocks.block_table("ab"), blocks.seq_lens("ab")
+    if size.device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("default")
+    assert (table.tolist(), lengths.tolist()) == ([[0, 1], [0, 2]], [BLOCK_SIZE + 3, BLOCK_SIZE + 1])
