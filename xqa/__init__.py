@@ -6,7 +6,7 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 from xqa._attention import append_kv, attention_scores, decode_attention, index_scores
 from xqa._blocks import BlockManager, OutOfBlocksError
-from xqa._C import UnsupportedError
+from xqa._C import MAX_TOKENS, UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._dispatch.explain import Explanation, explain
 from xqa._formats import Encoded, KVFormat
@@ -18,6 +18,7 @@ from xqa._module import DecodeAttention
 __version__ = "0.1.0"
 
 __all__ = [
+    "MAX_TOKENS",
     "BlockManager",
     "DecodeAttention",
     "Encoded",

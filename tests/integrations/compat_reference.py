@@ -68,13 +68,14 @@ def assert_compiles_whole(step, inputs_for):
         assert all(map(torch.equal, inputs, twins))
 
 
-def packed_tokens(size, blocks, block_size):
+def packed_tokens(size, blocks, block_size, cache_format=None):
     """A random cache of DeepSeek's tokens of `size` bytes, with room between its blocks, and the keys that it holds."""
     shape = blocks, block_size, 1
     count, groups = {656: (512, 4), 584: (448, 7), 528: (512, 16), 288: (256, 32)}[size]
+    groups = 4 if cache_format == "v3.2-no-rope" else groups
     values, rotary = torch.randn(*shape, count).to(FP8), torch.randn(*shape, 64).bfloat16()
     scales = (2.0 ** torch.randint(-2, 2, (*shape, groups))).to(torch.float8_e8m0fnu)
-    if size == 656:
+    if groups == 4:
         scales = torch.rand(*shape, groups) + 0.5
     if size == 288:
         values, scales = torch.randint(256, (*shape, count), dtype=torch.uint8), torch.rand(*shape, groups).to(FP8)
@@ -86,6 +87,8 @@ def packed_tokens(size, blocks, block_size):
     if size == 584:
         spare = torch.full((*shape, 1), 255, dtype=torch.uint8)
         stored = joined(joined(values, rotary).flatten(1), joined(scales, spare).flatten(1))
+    elif cache_format == "v4.1-split":
+        stored = joined(values.flatten(1), scales.flatten(1))
     else:
         stored = joined(values, scales, *[rotary] * (size == 656)).flatten(1)
     cache = torch.nn.functional.pad(stored, (0, 64), value=255)[:, :-64].view(*shape, size)

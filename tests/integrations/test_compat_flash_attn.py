@@ -216,7 +216,7 @@ def test_without_lengths_the_whole_cache_is_seen(call):
 def test_a_fixed_count_of_splits_asks_for_batch_invariance(call, xqa_calls):
     for num_splits in (0, 2):
         call(torch.ones(1, 1, HEADS, DIM), *torch.ones(2, 1, SLOTS, KV_HEADS, DIM), num_splits=num_splits)
-    assert [options["batch_invariant"] for options in xqa_calls] == [False, True]
+    assert [options.get("batch_invariant", False) for options in xqa_calls] == [False, True]
 
 
 @pytest.mark.parametrize("call", [version_2, version_3])
@@ -275,6 +275,7 @@ BOTH_REFUSE = [
     ({"num_splits": -1}, ValueError, "num_splits"),
     ({"cache_batch_idx": [0, 1, 2]}, TypeError, "cache_batch_idx"),
     ({"cache_leftpad": LENGTHS[:2]}, ValueError, "seq_starts"),
+    ({"cache_leftpad": -LENGTHS}, ValueError, "seq_starts"),
     ({"window_size": 3}, TypeError, "window_size"),
     ({"window_size": (1.5, 0)}, TypeError, "window_size"),
     ({"softcap": None}, TypeError, "softcap"),
@@ -285,6 +286,7 @@ BOTH_REFUSE = [
 VERSION_2_REFUSES = [
     ({"alibi_slopes": torch.rand(BATCH + 1, HEADS)}, ValueError, "alibi_slopes"),
     ({"alibi_slopes": torch.rand(HEADS + 1)}, ValueError, "alibi_slopes"),
+    ({"block_table": ints([[99, 0]] * BATCH), "cache_seqlens": SLOTS}, ValueError, "block_table"),
     ({"cache_batch_idx": LENGTHS, "block_table": TABLE}, ValueError, "cache_batch_idx"),
 ]
 PACKED = {"q": torch.ones(BATCH, HEADS, DIM), "cu_seqlens_q": ints([0, 1, 2, 3])}
@@ -294,6 +296,8 @@ VERSION_3_REFUSES = [
     ({"qv": torch.ones(BATCH, 1, HEADS, DIM + 1)}, ValueError, "qv"),
     ({"qv": torch.ones(BATCH, 1, HEADS, DIM), "q_descale": DESCALES}, NotImplementedError, "q_descale"),
     ({"k_descale": torch.ones(BATCH, HEADS)}, ValueError, "k_descale"),
+    (PACKED | {"cu_seqlens_q": ints([0, 2, 2, 3]), "max_seqlen_q": 1}, ValueError, "max_q_len"),
+    ({"v_descale": DESCALES.to("meta")}, ValueError, "v_descale"),
     ({"v_descale": 2.0}, TypeError, "v_descale"),
     ({"k_descale": DESCALES, "k": torch.ones(BATCH, 2, KV_HEADS, DIM).half()}, TypeError, "descale"),
     ({"attention_chunk": None}, TypeError, "attention_chunk"),
@@ -313,6 +317,29 @@ def test_a_wrong_call_is_refused_before_it_writes(call, wrong, error, name):
     with pytest.raises(error, match=name):
         call(k_cache=caches[0], v_cache=caches[1], **valid | wrong)
     assert not caches.any()
+
+
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_rotary_drafts_over_a_wrong_table_write_nothing(backend):
+    caches, new = torch.zeros(2, 4, PAGE, KV_HEADS, DIM), torch.ones(1, 2, KV_HEADS, DIM)
+
+    def step(k_cache, v_cache, table):
+        return version_2(new, k_cache, v_cache, new, new, cache_seqlens=PAGE, block_table=table, **ROTARY)
+
+    step, (k_cache, v_cache) = torch.compile(step, fullgraph=True) if backend else step, map(torch.clone, caches)
+    with pytest.raises(ValueError, match="block_table"):
+        step(k_cache, v_cache, ints([[99, 1]]))
+    assert not v_cache.any()
+    torch.testing.assert_close(step(k_cache, v_cache, ints([[0, 1]])) > 0, new > 0)
+    assert v_cache[1, :2].eq(1).all()
+
+
+def test_a_two_sided_window_needs_no_square_mask(xqa_calls):
+    """One of this side would take a terabyte."""
+    q, offsets, options = torch.randn(10, HEADS, DIM), ints([0, 10]), {"window_size": (2, 2)}
+    out = flash_attn_varlen_func(q, q, q, offsets, offsets, 2**20, 2**20, **options)
+    torch.testing.assert_close(out, attend_request(0, q, q, q, options)[0])
+    assert xqa_calls[0]["lookahead"] == 2
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def cache_and_keys(size, block=BLOCK, kv_heads=1):
+def cache_and_keys(size, block=BLOCK, kv_heads=1, cache_format=None):
     """`size` is a packed token's bytes, or None for a cache in bfloat16."""
     if size is not None:
-        return packed_tokens(size, BLOCKS, block)
+        return packed_tokens(size, BLOCKS, block, cache_format)
     keys = torch.randn(BLOCKS, block, kv_heads, 576).bfloat16()
     return keys, keys
 
@@ -72,15 +72,18 @@ def lists(places, count):
 @pytest.mark.parametrize("sink", [None, SINK])
 @pytest.mark.parametrize("cut", [False, True])
 @pytest.mark.parametrize(
-    ("size", "extra_size"), [(None, None), (656, None), (584, None), (584, 584), (528, 528), (528, 288)]
+    ("size", "extra_size", "cache_format"),
+    [(None, None, None), (656, None, None), (584, None, None), (584, 584, None), (528, None, "v3.2-no-rope")]
+    + [(528, extra, name) for extra in (528, 288) for name in ("v4.1-interleaved", "v4.1-split")],
 )
-def test_sparse(size, extra_size, cut, sink):
-    cache, keys = cache_and_keys(size)
+def test_sparse(size, extra_size, cache_format, cut, sink):
+    cache, keys = cache_and_keys(size, cache_format=cache_format)
     q, indices = torch.randn(BATCH, 2, HEADS, keys.shape[-1]).bfloat16(), lists(BLOCKS * BLOCK, 12)
     options = {"indices": indices, "topk_length": ints([12, 5, 0]) if cut else None, "attn_sink": sink}
+    options["cache_format"] = cache_format
     sources = [(keys, indices, options["topk_length"])]
     if extra_size:
-        extra, extra_keys = cache_and_keys(extra_size, block=2)
+        extra, extra_keys = cache_and_keys(extra_size, block=2, cache_format=cache_format)
         sources.append((extra_keys, lists(BLOCKS * 2, 7), ints([0, 7, 3]) if cut else None))
         options |= {
             "extra_k_cache": extra,
@@ -105,6 +108,7 @@ def test_parts_are_rounded_only_once_they_are_merged():
 
 PLACES = ints([[[0]]] * BATCH)
 PACKED = {"cache": torch.zeros(BLOCKS, BLOCK, 1, 656, dtype=torch.uint8)}
+TOKEN = torch.zeros(576).bfloat16()
 V4 = {"q": torch.ones(BATCH, 1, HEADS, 512).bfloat16()}
 
 
@@ -128,6 +132,12 @@ V4 = {"q": torch.ones(BATCH, 1, HEADS, 512).bfloat16()}
         (PACKED | {"head_dim_v": 256}, ValueError, "values of 512"),
         (PACKED | V4, ValueError, "queries of 576"),
         (V4 | {"cache": PACKED["cache"][..., :584]}, ValueError, "contiguous"),
+        (V4 | {"cache": PACKED["cache"][..., :528]}, ValueError, "cache_format must be one of .*v4.1-split"),
+        (V4 | {"cache": PACKED["cache"][..., :288], "cache_format": "v3.2-no-rope"}, ValueError, "cache_format"),
+        (PACKED | {"cache_format": "v4.1-split"}, ValueError, "cache_format"),
+        ({"cache_format": "v4.1-split"}, ValueError, "cache_format"),
+        ({"indices": PLACES, "cache": TOKEN.expand(2**31, 1, 1, 576)}, ValueError, f"k_cache .* {2**30 - 1} tokens"),
+        ({"indices": PLACES, "cache": TOKEN.expand(2**24, 64, 1, 576)}, ValueError, f"k_cache .* {2**30 - 1} tokens"),
     ],
 )
 def test_refusals(wrong, error, name):
@@ -136,12 +146,12 @@ def test_refusals(wrong, error, name):
         call(**valid | {"table": TABLE, "lengths": LENGTHS} | wrong)
 
 
-@pytest.mark.parametrize("size", [656, 584])
-def test_the_call_compiles_whole_with_a_dynamic_batch(size):
-    cache, keys = cache_and_keys(size)
+@pytest.mark.parametrize(("size", "cache_format"), [(656, None), (584, None), (528, "v4.1-split")])
+def test_the_call_compiles_whole_with_a_dynamic_batch(size, cache_format):
+    cache, keys = cache_and_keys(size, cache_format=cache_format)
 
     def step(q, places, lengths):
-        return call(q, cache, indices=places, topk_length=lengths, attn_sink=SINK)
+        return call(q, cache, indices=places, topk_length=lengths, attn_sink=SINK, cache_format=cache_format)
 
     def inputs_for(batch):
         q = torch.randn(batch, 2, HEADS, keys.shape[-1]).bfloat16()
@@ -154,5 +164,5 @@ def test_the_signature_is_the_librarys_own():
     assert signature(flash_mla_with_kvcache) == (
         "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits=None softmax_scale=None "
         "causal=False is_fp8_kvcache=False indices=None attn_sink=None extra_k_cache=None "
-        "extra_indices_in_kvcache=None topk_length=None extra_topk_length=None"
+        "extra_indices_in_kvcache=None topk_length=None extra_topk_length=None cache_format=None"
     )

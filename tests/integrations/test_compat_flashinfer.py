@@ -199,14 +199,14 @@ def interleaved(scales):
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize("count", [9, 40])
-@pytest.mark.parametrize(("call", "backend"), [(xqa_call, None), (trtllm_call, "xqa"), (trtllm_call, "auto")])
+@pytest.mark.parametrize(("call", "backend"), [(xqa_call, None), (trtllm_call, "xqa"), (trtllm_call, "trtllm-gen")])
 def test_nvfp4(call, backend, count, layout):
     query, table = torch.randn(BATCH, HEADS, DIM), ints([[4, 0, -1], [8, 99, 99], [6, 3, 1]])
     cache = torch.randint(256, (count, 2, PAGE, KV_HEADS, DIM // 2), dtype=torch.uint8)
     scales = torch.rand(count, 2, PAGE, KV_HEADS, DIM // 16).to(FP8)
     options = {"bmm1_scale": 0.1, "bmm2_scale": 0.5}
     expected, _ = reference(query[:, None], *scaled(from_e2m1(cache), scales).unbind(1), table=table % 9, **options)
-    if backend == "auto":
+    if backend == "trtllm-gen":
         scales[:, 1] = interleaved(scales[:, 1])
     if layout == "HND":
         cache, scales = (x.transpose(2, 3).contiguous() for x in (cache, scales))
@@ -232,6 +232,8 @@ def test_mla(counts, options):
     out, lse = reference(queries, cache, cache[..., :RANK], **options)
     out = out.view(*given["query"].shape[:-1], RANK)
     torch.testing.assert_close(mla_call(cache=cache[:, :, 0], return_lse=True, **given, **options), (out, lse))
+    natural = {"return_lse": True, "backend": "cute-dsl", "return_lse_base": "basee"}
+    torch.testing.assert_close(mla_call(cache=cache[:, :, 0], **natural, **given, **options)[1], lse * math.log(2))
     buffers = {"out": torch.empty_like(out), "lse": torch.empty(out.shape[:-1])}
     assert mla_call(cache=cache.transpose(1, 2), **buffers, **given, **options) is buffers["out"]
     torch.testing.assert_close(buffers, {"out": out, "lse": lse.view(out.shape[:-1])})
@@ -293,7 +295,14 @@ TRTLLM_REFUSES = [
     ({"cum_seq_lens_q": offsets_of([2, 2, 2])}, ValueError, "max_q_len"),
     ({"lse": torch.empty(HEADS, 2 * BATCH)}, ValueError, "lse"),
     ({"lse": torch.empty(2 * BATCH, HEADS).half()}, TypeError, "lse"),
-    ({"cache": NVFP4["cache"][:, :, :6], "kv_cache_sf": NVFP4_SCALES[:, :, :6]}, ValueError, "page size"),
+    ({"lse": torch.empty(HEADS).expand(2 * BATCH, -1)}, RuntimeError, "single memory location"),
+    (NVFP4 | {"kv_cache_sf": NVFP4_SCALES}, ValueError, "backend must name"),
+    (
+        {"cache": NVFP4["cache"][:, :, :6], "kv_cache_sf": NVFP4_SCALES[:, :, :6], "backend": "trtllm-gen"},
+        ValueError,
+        "page size",
+    ),
+    (SPARSE | {"table": torch.stack([TABLE, TABLE + 9]), "lengths": LENGTHS.expand(2, -1)}, ValueError, "block_table"),
     (SPARSE, ValueError, "for each of 2 heads"),
     (SPARSE | {"window_left": 3}, ValueError, "window_left"),
 ]
@@ -304,10 +313,12 @@ TRTLLM_REFUSES = [
     [(xqa_call, *row) for row in [*BOTH_REFUSE, ({"mask": None}, ValueError, "mask")]]
     + [(trtllm_call, *row) for row in BOTH_REFUSE + TRTLLM_REFUSES],
 )
-def test_refusals(call, wrong, error, name):
-    valid = {"cache": pages(), "q_len_per_req": 2, "mask": torch.ones(BATCH, 2, 2, dtype=torch.uint16)}
+def test_a_wrong_call_is_refused_before_it_writes(call, wrong, error, name):
+    out = torch.zeros(2 * BATCH, HEADS, DIM)
+    valid = {"cache": pages(), "q_len_per_req": 2, "mask": torch.ones(BATCH, 2, 2, dtype=torch.uint16), "out": out}
     with pytest.raises(error, match=name):
         call(torch.ones(2 * BATCH, HEADS, DIM), **valid | wrong)
+    assert not out.any()
 
 
 @pytest.mark.parametrize(
@@ -315,6 +326,13 @@ def test_refusals(call, wrong, error, name):
     [
         ({"enable_dcp": True}, NotImplementedError, "enable_dcp"),
         ({"uses_shared_paged_kv_idx": False}, NotImplementedError, "uses_shared_paged_kv_idx"),
+        ({"backend": "cute-dsl", "return_lse": True}, ValueError, "return_lse_base"),
+        ({"return_lse_base": "e"}, ValueError, "return_lse_base"),
+        (
+            {"sparse_mla_top_k": 3, "table": TABLE[:, None], "cache": torch.ones(DIM).expand(2**28, PAGE, DIM)},
+            ValueError,
+            f"kv_cache .* {2**30 - 1} tokens",
+        ),
         ({"rank": 32}, ValueError, "kv_lora_rank"),
         ({"lengths": None}, ValueError, "seq_lens"),
         ({"sparse_mla_top_k_lens": LENGTHS}, ValueError, "sparse_mla_top_k_lens"),
@@ -363,5 +381,6 @@ def test_signatures_are_the_librarys_own():
         "skip_softmax_threshold_scale_factor=None enable_pdl=None backend='auto' is_var_seq=True "
         "uses_shared_paged_kv_idx=True lse=None return_lse=False cute_dsl_impl='auto' kv_scale_format='auto' "
         "cum_seq_lens_q=None max_q_len=None multi_ctas_kv_counter_buffer=None sparse_mla_top_k_lens=None "
-        "enable_dcp=False cp_world=1 cp_rank=0 causal_seqlens_kv_global=None use_fp16_softmax=None"
+        "enable_dcp=False cp_world=1 cp_rank=0 causal_seqlens_kv_global=None use_fp16_softmax=None "
+        "return_lse_base=None"
     )

@@ -1,28 +1,28 @@
-"""Checks and conversions that the drop-in calls share."""
+"""Checks and conversions that the drop-in calls share. What a call only passes on, the core checks."""
 
 import math
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-def require_tensors(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 def require_tensors_or_none(**arguments: Any) -> None:
-    require_tensors(**{name: value for name, value in arguments.items() if value is not None})
+    for name, value in arguments.items():
+        if value is not None:
+            shape_of(name, value)
 
 
-def require_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    require_tensors(**{name: tensor})
-    if tensor.dim() != len(axes):
-        raise ValueError(f"{name} must be [{', '.join(axes)}], got {tuple(tensor.shape)}")
+def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
+    """Requires a tensor, with these axes if any are named."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    shape = tensor.shape
+    if axes and len(shape) != len(axes):
+        raise ValueError(f"{name} must be [{', '.join(axes)}], got {tuple(shape)}")
+    return shape
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -40,18 +40,14 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
-@overload
-def widened(tensor: Tensor, dtype: torch.dtype = ...) -> Tensor: ...
-@overload
-def widened(tensor: None, dtype: torch.dtype = ...) -> None: ...
-def widened(tensor: Tensor | None, dtype: torch.dtype = torch.bfloat16) -> Tensor | None:
+def widened(tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """xqa takes FP8 only in a cache. 16 bits hold every FP8 value exactly."""
-    return tensor.to(dtype) if tensor is not None and tensor.dtype in FP8 else tensor
+    return tensor.to(dtype) if tensor.dtype in FP8 else tensor
 
 
-def heads_first(lse: Tensor, *, empty: float = -math.inf) -> Tensor:
-    """`[..., tokens, heads]` to `[..., heads, tokens]`, with `empty` for a query that sees nothing."""
-    return (lse if empty == -math.inf else lse.masked_fill(lse == -math.inf, empty)).mT.contiguous()
+def heads_first(lse: Tensor) -> Tensor:
+    """Uses up `lse` `[..., tokens, heads]` to give `[..., heads, tokens]`, with +inf for a query that sees nothing."""
+    return lse.nan_to_num_(math.nan, math.inf, math.inf).mT.contiguous()
 
 
 def owners(offsets: Tensor, tokens: int) -> Tensor:

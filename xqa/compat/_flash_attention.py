@@ -6,24 +6,10 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import can_read, integer, owners, require_axes, require_tensors_or_none, widened
+from xqa.compat._arguments import can_read, integer, owners, shape_of, widened
 
 Cache = xqa.KVLinearBuffer | xqa.KVBlockArray
-
-
-class Window(NamedTuple):
-    """How many positions a query sees before and after its own. None is all of them."""
-
-    left: int | None
-    right: int | None
-
-    @classmethod
-    def of(cls, window_size: Any, causal: bool) -> "Window":
-        sides = window_size.tolist() if isinstance(window_size, Tensor) else window_size
-        if not isinstance(sides, (tuple, list)) or len(sides) != 2:
-            raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-        left, right = (integer("each side of window_size", side) for side in sides)
-        return cls(None if left < 0 else left, 0 if causal else None if right < 0 else right)
+Options = dict[str, Any]  # of `decode_attention`
 
 
 class NewTokens(NamedTuple):
@@ -36,54 +22,40 @@ class NewTokens(NamedTuple):
     rotary_starts: Tensor | None = None
 
 
-def batch_of(name: str, tokens: Tensor, offsets_name: str, offsets: Tensor | None) -> int:
+def counts_of(name: str, tokens: Tensor, offsets: Tensor | None = None, longest: Any = None) -> tuple[int, int]:
+    """The requests, and the most tokens that one has."""
     if offsets is None:
-        require_axes(name, tokens, "batch", "length", "heads", "dim")
-        return tokens.shape[0]
-    require_axes(name, tokens, "tokens", "heads", "dim")
-    require_axes(offsets_name, offsets, "batch + 1")
-    return offsets.shape[0] - 1
+        batch, length, _, _ = shape_of(name, tokens, "batch", "length", "heads", "dim")
+        return batch, length
+    shape_of(name, tokens, "tokens", "heads", "dim")
+    return shape_of(f"cu_seqlens_{name}", offsets, "batch + 1")[0] - 1, integer(f"max_seqlen_{name}", longest)
 
 
-def options_of(
-    q: Tensor,
-    window: Window,
-    softmax_scale: float | None,
-    softcap: float,
-    cu_seqlens_q: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    num_splits: int = 0,
-) -> dict[str, Any]:
-    """The options of `decode_attention` that every FlashAttention call has."""
-    batch = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q)
+def options_of(q_len: int, scale: float | None, causal: bool, window_size: Any, softcap: float, splits: int) -> Options:
+    """What every FlashAttention call has. A negative side of the window is unbounded."""
+    sides = window_size.tolist() if type(window_size) is Tensor else window_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
+    left, right = integer("window_size[0]", sides[0]), integer("window_size[1]", sides[1])
     if softcap is None:
         raise TypeError("softcap must be a float: 0.0 turns it off")
-    if num_splits < 0:
-        raise ValueError(f"num_splits must not be negative, got {num_splits}")
-    options: dict[str, Any] = {
-        "scale": softmax_scale,
-        "window": None if window.left is None else window.left + 1,
-        "softcap": softcap if softcap > 0 else None,
-        "batch_invariant": bool(num_splits > 0),
-    }
-    q_len = q.shape[1]
-    if cu_seqlens_q is not None:
-        q_len = integer("max_seqlen_q", max_seqlen_q)
-        options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": q_len}
-
-    if q_len <= 1 or window.right == 0:
-        return options
-    if window.right is None or window.right >= q_len - 1:
-        return options | {"causal": False}
-    band = torch.ones(q_len, q_len, dtype=torch.bool, device=q.device).tril_(window.right)
-    return options | {"draft_mask": band.expand(batch, -1, -1)}
+    if splits < 0:
+        raise ValueError(f"num_splits must not be negative, got {splits}")
+    options: Options = {"scale": scale}
+    if left >= 0:
+        options["window"] = left + 1
+    if q_len > 1 and right != 0 and not causal:
+        options |= {"causal": False, "lookahead": right if right > 0 else None}
+    if softcap > 0:
+        options["softcap"] = softcap
+    if splits > 0:
+        options["batch_invariant"] = True
+    return options
 
 
 def cache_of(k_cache: Tensor, v_cache: Tensor, table: Tensor | None, rows: Tensor | None, **scales: Any) -> Cache:
-    require_axes("k_cache", k_cache, "rows", "slots", "kv_heads", "dim")
-    require_axes("v_cache", v_cache, "rows", "slots", "kv_heads", "dim")
     if rows is not None:
-        require_axes("cache_batch_idx", rows, "batch")
+        shape_of("cache_batch_idx", rows, "batch")
         if table is not None and can_read(rows) and ((rows < 0) | (rows >= len(table))).any():
             raise ValueError(f"cache_batch_idx must name rows of page_table, which has {len(table)}")
         table = rows[:, None] if table is None else table.index_select(0, rows)  # a row is one large block
@@ -92,84 +64,90 @@ def cache_of(k_cache: Tensor, v_cache: Tensor, table: Tensor | None, rows: Tenso
     return xqa.KVBlockArray(k_cache, v_cache, table, layout="NHD", **scales)
 
 
-def new_tokens_of(
-    k: Tensor | None,
-    v: Tensor | None,
-    rotary_cos: Tensor | None,
-    rotary_sin: Tensor | None,
-    interleaved: bool,
-    cu_seqlens_k_new: Tensor | None = None,
-    rotary_seqlens: Tensor | None = None,
-) -> NewTokens | None:
-    require_tensors_or_none(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
+def new_tokens_of(k: Any, v: Any, cos: Any, sin: Any, interleaved: bool, *packing: Tensor | None) -> NewTokens | None:
     if (k is None) != (v is None):
         raise ValueError("k and v must be given together")
-    if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
+    if (cos is None) != (sin is None) or (cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin must be given together, and need k and v")
-    if k is None or v is None:
+    if k is None:
         return None
-    if rotary_cos is None or rotary_sin is None:
-        return NewTokens(widened(k), widened(v), None, cu_seqlens_k_new)
-    if rotary_cos.dim() != 2 or rotary_sin.shape != rotary_cos.shape or 2 * rotary_cos.shape[1] > k.shape[-1]:
-        raise ValueError("rotary_cos and rotary_sin must be [positions, rotated_dim / 2], within the head dim")
-    rope = xqa.Rope(widened(rotary_cos), widened(rotary_sin), interleaved=interleaved)
-    return NewTokens(widened(k), widened(v), rope, cu_seqlens_k_new, rotary_seqlens)
+    dim, rope = shape_of("k", k)[-1:].numel(), None
+    shape_of("v", v)
+    if cos is not None:
+        tables = shape_of("rotary_cos", cos, "positions", "rotated_dim / 2")
+        if shape_of("rotary_sin", sin) != tables or 2 * tables[1] > dim:
+            raise ValueError("rotary_cos and rotary_sin must be [positions, rotated_dim / 2], within the head dim")
+        rope = xqa.Rope(widened(cos), widened(sin), interleaved=interleaved)
+    return NewTokens(widened(k), widened(v), rope, *packing)
 
 
-def append_and_attend(
-    q: Tensor,
-    kv: Cache,
-    cache_seqlens: Any,
-    new: NewTokens | None,
-    window: Window,
-    options: dict[str, Any],
-    *,
-    unscaled: Cache | None = None,
+def attend_with_cache(
+    q: Tensor, kv: Cache, batch: int, cached: Any, new: NewTokens | None, options: Options, unscaled: Cache | None
 ) -> Any:
-    """Stores `new` after `cache_seqlens` tokens, through `unscaled` if that is given, and attends over `kv`."""
-    offsets = options.get("cu_seqlens_q")
-    batch = batch_of("q", q, "cu_seqlens_q", offsets)
-    capacity = kv.k.shape[1] * (kv.block_table.shape[-1] if isinstance(kv, xqa.KVBlockArray) else 1)
+    """Stores `new` after `cached` tokens, through `unscaled` if that is given, and attends over `kv`."""
     if new is None:
-        lengths = _per_request("cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, batch, q)
+        lengths = _per_request("cache_seqlens", _capacity(kv) if cached is None else cached, batch, q)
         return xqa.decode_attention(q, kv, lengths, **options)
 
-    if cache_seqlens is None:
+    if cached is None:
         raise ValueError("k and v need cache_seqlens")
-    if batch_of("k", new.k, "cu_seqlens_k_new", new.offsets) != batch:
+    requests, count = counts_of("k", new.k, new.offsets, 0)
+    if requests != batch:
         raise ValueError(f"k must hold the {batch} requests of q")
-    cached = _per_request("cache_seqlens", cache_seqlens, batch, q)
-    if can_read(cached) and (cached < 0).any():  # the new tokens would hide it
+    starts = cached = _per_request("cache_seqlens", cached, batch, q)
+    if can_read(cached) and min(cached.tolist(), default=0) < 0:  # the new tokens would hide it
         raise ValueError(f"cache_seqlens must not be negative, got {int(cached.min())}")
-    lengths = cached + (new.k.shape[1] if new.offsets is None else new.offsets.diff())
+    lengths = cached + (count if new.offsets is None else new.offsets.diff())
 
-    starts, key_positions = cached, None
-    if new.rotary_starts is not None:
+    appended: Options = {"k": new.k, "v": new.v, "rope": new.rope}
+    if new.rope is not None and new.rotary_starts is not None:
         starts = _per_request("rotary_seqlens", new.rotary_starts, batch, q)
-        key_positions = _positions(new.k, new.offsets, starts, advance=True)
-    appended: dict[str, Any] = {"k": new.k, "v": new.v, "rope": new.rope, "rope_positions": key_positions}
-
-    # With no mask, FlashAttention turns every query as it does the first. A side that spans the cache is no mask.
-    is_masked = options.get("chunk") is not None or any(side is not None and side < capacity for side in window)
-    advance = is_masked or options.get("max_q_len", q.shape[1]) == 1
-    are_the_queries = new.offsets is offsets and new.k.shape[:-2] == q.shape[:-2]
-    if are_the_queries and unscaled is None and (new.rope is None or advance):
+        appended["rope_positions"] = _positions(new.k, new.offsets, starts, advance=True)
+    offsets, advance = options.get("cu_seqlens_q"), new.rope is None or _is_masked(kv, options)
+    if advance and unscaled is None and new.offsets is offsets and new.k.shape[-3] == q.shape[-3]:
         return xqa.decode_attention(q, kv, lengths, **appended, **options)
 
-    if not torch.compiler.is_compiling():
-        xqa.explain(q, kv, lengths, **options)  # a wrong argument must raise before the cache is written
+    lengths = _once_accepted(q, kv, lengths, options)
     if new.rope is not None:
         q = _rotated(q, new.rope, _positions(q, offsets, starts, advance=advance))
     xqa.append_kv(unscaled or kv, seq_lens=lengths, cu_seqlens_q=new.offsets, **appended)
     return xqa.decode_attention(q, kv, lengths, **options)
 
 
+def _capacity(kv: Cache) -> int:
+    slots = shape_of("k_cache", kv.k, "rows", "slots", "kv_heads", "dim")[1]
+    return slots * kv.block_table.shape[-1] if isinstance(kv, xqa.KVBlockArray) else slots
+
+
+def _is_masked(kv: Cache, options: Options) -> bool:
+    """With no mask, FlashAttention turns every query as it does the first. A side that spans the cache is no mask."""
+    if options.get("causal", True) or "chunk" in options:
+        return True
+    capacity = _capacity(kv)
+    return options.get("window", capacity + 1) <= capacity or (options["lookahead"] or capacity) < capacity
+
+
+def _once_accepted(q: Tensor, kv: Cache, lengths: Tensor, options: Options) -> Tensor:
+    """Tries the attention with nothing to see, so that whatever it refuses is refused before the cache is written.
+
+    Only a CPU raises for the contents of a tensor, so elsewhere the trial needs no tokens.
+    """
+    if q.is_cpu:
+        hidden = q.new_zeros((), dtype=torch.bool).expand(*[1] * (q.dim() - 1), _capacity(kv))
+        trial = xqa.decode_attention(q, kv, lengths, **options | {"return_lse": False, "mask": hidden})
+    else:
+        trial = xqa.decode_attention(q, kv, torch.zeros_like(lengths), **options | {"return_lse": False})
+    return lengths + trial.isinf().sum()  # adds 0, but a compiler can now neither drop the trial nor run it later
+
+
 def _per_request(name: str, value: Any, batch: int, q: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.full((batch,), integer(name, value), device=q.device)
-    if value.shape not in ((), (1,), (batch,)):
+    if value.shape == (batch,):
+        return value
+    if value.shape not in ((), (1,)):
         raise ValueError(f"{name} must be an integer or [batch] = [{batch}], got {tuple(value.shape)}")
-    return value if value.shape == (batch,) else value.to(q.device).expand(batch)
+    return value.to(q.device).expand(batch)
 
 
 def _positions(tokens: Tensor, offsets: Tensor | None, starts: Tensor, *, advance: bool) -> Tensor:
@@ -189,6 +167,6 @@ def _rotated(q: Tensor, rope: xqa.Rope, positions: Tensor) -> Tensor:
     queries = q.detach().flatten(0, -3)
     turned = queries.new_full((1, *queries.shape), torch.nan)  # a GPU skips a position outside the tables
     slots = torch.arange(queries.shape[0], device=q.device)
-    scratch = xqa.KVLinearBuffer(turned, turned[..., :1], layout="NHD")
-    xqa.append_kv(scratch, queries, None, slots=slots, rope=rope, rope_positions=positions.flatten())
+    scratch = xqa.KVLinearBuffer(turned, torch.empty_like(turned), layout="NHD")
+    xqa.append_kv(scratch, queries, queries, slots=slots, rope=rope, rope_positions=positions.flatten())
     return turned.view(q.shape)

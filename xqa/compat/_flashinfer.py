@@ -1,66 +1,65 @@
 """FlashInfer's forms of a cache, of a draft mask and of the results."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xqa.compat._arguments import can_read, require_tensors
+import xqa
+from xqa.compat._arguments import can_read, integer, require_tensors_or_none, shape_of
 
 Pair = Tensor | tuple[Tensor, Tensor]
 
 
-def stored_parts(kv_cache: Pair, kv_cache_sf: Pair | None, kv_layout: str) -> dict[str, Tensor]:
-    """K, V and any NVFP4 scales, as "HND" views, by the names that a cache takes them under."""
+def stored_parts(kv_cache: Pair, kv_cache_sf: Pair | None, kv_layout: str) -> dict[str, Any]:
+    """K, V and any NVFP4 scales, by the names that a cache takes them under."""
     if kv_layout not in ("NHD", "HND"):
         raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {kv_layout!r}")
-    k, v = _split("kv_cache", kv_cache, kv_layout)
+    k, v = _split("kv_cache", kv_cache)
     if kv_cache_sf is None:
-        if torch.uint8 in (k.dtype, v.dtype):
+        if k.dtype == torch.uint8 or v.dtype == torch.uint8:
             raise ValueError("a uint8 kv_cache is NVFP4, and needs kv_cache_sf")
         return {"k": k, "v": v}
 
-    if any(part.dtype not in (torch.uint8, torch.float4_e2m1fn_x2) for part in (k, v)):
-        raise TypeError(f"kv_cache_sf goes with an NVFP4 kv_cache, which is uint8, not {k.dtype} and {v.dtype}")
-    parts = {}
-    for name, values, scales in zip("kv", (k, v), _split("kv_cache_sf", kv_cache_sf, kv_layout), strict=True):
-        if scales.dtype not in (torch.uint8, torch.float8_e4m3fn):
-            raise TypeError(f"kv_cache_sf must be float8_e4m3fn or uint8, not {scales.dtype}")
-        if (*scales.shape[:3], 8 * scales.shape[3]) != values.shape:
-            raise ValueError("kv_cache_sf must be shaped like kv_cache, with one scale for each 16 channels")
-        parts[name] = values.view(torch.float4_e2m1fn_x2)
-        parts[f"{name}_token_scales"] = scales.view(torch.float8_e4m3fn)
+    parts, nvfp4 = {}, xqa.KVFormat.of("nvfp4")
+    for name, values, scales in zip("kv", (k, v), _split("kv_cache_sf", kv_cache_sf), strict=True):
+        if values.dtype not in (torch.uint8, nvfp4.dtype) or scales.dtype not in (torch.uint8, nvfp4.scale_dtype):
+            found = f"{scales.dtype} and {values.dtype}"
+            raise TypeError(f"kv_cache_sf must be float8_e4m3fn or uint8, and its kv_cache uint8, not {found}")
+        count, scale_dtype = nvfp4.parts(2 * values.shape[-1])["scales"]
+        if scales.shape != (*values.shape[:-1], count):
+            raise ValueError(f"kv_cache_sf must be shaped like kv_cache, with {count} scales in place of the channels")
+        parts |= {name: values.view(nvfp4.dtype), f"{name}_token_scales": scales.view(scale_dtype)}
     return parts
 
 
-def _split(name: str, pair: Pair, layout: str) -> tuple[Tensor, Tensor]:
-    if isinstance(pair, Tensor):
-        if pair.dim() != 5 or pair.shape[1] not in (1, 2):
-            raise ValueError(f"{name} must be a pair, or [pages, 1 or 2, ...] in 5 dimensions, got {[*pair.shape]}")
-        pair = pair[:, 0], pair[:, -1]
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not all(isinstance(part, Tensor) for part in pair):
-        raise TypeError(f"{name} must be a tensor or a pair of them, not this {type(pair).__name__}")
-    k, v = pair
-    if k.dim() != 4 or v.dim() != 4:
-        raise ValueError(f"each of the pair {name} must have 4 dimensions, got {[*k.shape]} and {[*v.shape]}")
-    return (k, v) if layout == "HND" else (k.transpose(1, 2), v.transpose(1, 2))
+def _split(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
+    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+        shape_of(name, pair[0], "pages", "...", "...", "dim")
+        shape_of(name, pair[1], "pages", "...", "...", "dim")
+        return pair
+    shape = shape_of(name, pair)
+    if len(shape) != 5 or shape[1] not in (1, 2):
+        raise ValueError(f"{name} must be a pair, or [pages, 1 or 2, ...] in 5 dimensions, got {[*shape]}")
+    parts = pair.unbind(1)  # type: ignore[union-attr]
+    return parts[0], parts[-1]
 
 
-def in_token_order(scales: Tensor, block_tables: Tensor) -> Tensor:
+def in_token_order(scales: Tensor, kv_layout: str, backend: str, block_tables: Tensor) -> Tensor:
     """TensorRT-LLM interleaves V's scales in fours of tokens, which no strides describe. Copies the pages in use."""
+    if backend == "xqa":
+        return scales
+    if backend == "auto" and not (scales.is_cuda and torch.cuda.get_device_capability(scales.device)[0] == 10):
+        raise ValueError("backend must name the order of V's scales: 'trtllm-gen' interleaves them, 'xqa' does not")
+    if kv_layout == "NHD":
+        return in_token_order(scales.transpose(1, 2), "HND", backend, block_tables).transpose(1, 2)
     pages, _, page_size, groups = scales.shape
     if page_size % 4:
         raise ValueError(f"kv_cache_sf interleaves V's scales in fours, so the page size cannot be {page_size}")
-
-    def ordered(stored: Tensor) -> Tensor:
-        return stored.reshape(*stored.shape[:2], page_size // 4, groups, 4).mT.reshape(stored.shape)
-
     stored = scales.view(torch.uint8)
-    if block_tables.numel() >= pages:
-        return ordered(stored).view(scales.dtype)
-    used, result = block_tables.flatten().clamp(0, pages - 1), stored.new_empty(stored.shape)
-    result[used] = ordered(stored[used])
+    used = block_tables.flatten().clamp(0, pages - 1) if block_tables.numel() < pages else slice(None)
+    result, chosen = stored.new_empty(stored.shape), stored[used]
+    result[used] = chosen.reshape(*chosen.shape[:2], page_size // 4, groups, 4).mT.reshape(chosen.shape)
     return result.view(scales.dtype)
 
 
@@ -68,7 +67,29 @@ def signed(lengths: Tensor) -> Tensor:
     return lengths.view(torch.int32) if lengths.dtype == torch.uint32 else lengths
 
 
-def unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def drafts(
+    query: Tensor, seq_lens: Tensor, q_len: int, offsets: Tensor | None, mask: Tensor | None, out: Tensor | None
+) -> dict[str, Any]:
+    """The arguments of `decode_attention` that say whose each query is, which drafts it sees, and where it goes."""
+    (batch,), tokens = shape_of("seq_lens", seq_lens, "batch"), query.shape[0]
+    if q_len < 1 or (offsets is None and tokens != batch * q_len):
+        raise ValueError(f"query has {tokens} tokens for {batch} requests and q_len_per_req={q_len}")
+    call: dict[str, Any] = {"q": query, "seq_lens": signed(seq_lens), "out": out}
+    if offsets is not None:
+        if shape_of("the queries' offsets", offsets) != (batch + 1,):
+            raise ValueError(f"the queries' offsets must be one longer than seq_lens, got {[*offsets.shape]}")
+        call |= {"cu_seqlens_q": (offsets := signed(offsets)), "max_q_len": q_len}
+    elif q_len > 1:
+        call["q"] = query.unflatten(0, (batch, q_len))
+        if out is not None and shape_of("out", out)[:-1] == query.shape[:-1]:
+            call["out"] = out.unflatten(0, (batch, q_len))
+    if q_len > 1 and mask is not None:
+        require_tensors_or_none(mask=mask)
+        call["draft_mask"], call["seq_lens"] = _unpacked_mask(mask, q_len, offsets, call["seq_lens"])
+    return call
+
+
+def _unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """One row of bits a token, least significant first and padded to 32, to bool `[batch, q_len, q_len]`.
 
     Queries that only pad a graph need no rows. Also returns `lengths`, with a fault for a request that lacks its own.
@@ -94,29 +115,30 @@ def unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Ten
     return seen[(offsets[:-1, None] + bit).clamp(0, count - 1)], lengths.masked_fill(lacks_rows, -1)
 
 
-def logit_scales(bmm1_scale: float | Tensor) -> tuple[float, float | Tensor]:
-    """`scale` and `k_scale`. A scale that lives on the device is read at launch, as a cache's scale is."""
-    return (1.0, bmm1_scale) if isinstance(bmm1_scale, Tensor) else (bmm1_scale, 1.0)
+def logit_options(bmm1_scale: float | Tensor, window_left: Any, sinks: Any) -> tuple[dict[str, Any], float | Tensor]:
+    """Also returns the cache's `k_scale`, which is where a scale that lives on the device is read at launch."""
+    on_device = type(bmm1_scale) is not float and isinstance(bmm1_scale, Tensor)
+    options: dict[str, Any] = {"scale": 1.0 if on_device else bmm1_scale}
+    if (left := integer("window_left", window_left)) >= 0:
+        options["window"] = left + 1
+    if sinks is not None:
+        sinks = sinks[0] if isinstance(sinks, (list, tuple)) and len(sinks) == 1 else sinks
+        options["sinks"] = sinks if len(shape_of("sinks", sinks)) == 1 else sinks.flatten()
+    return options, bmm1_scale if on_device else 1.0
 
 
-def flat_sinks(sinks: Any) -> Tensor | None:
-    if sinks is None:
-        return None
-    sinks = sinks[0] if isinstance(sinks, (list, tuple)) and len(sinks) == 1 else sinks
-    require_tensors(sinks=sinks)
-    return sinks.flatten()
-
-
-def require_lse(lse: Tensor | None, query: Tensor) -> None:
-    if lse is None:
-        return
+def require_lse(lse: Tensor, query: Tensor) -> None:
+    """It is filled after `out`, when a refusal would come too late."""
+    if shape_of("lse", lse) not in (query.shape[:-1], query.flatten(0, -3).shape[:-1]):
+        raise ValueError(f"lse must be [tokens, heads] for a query of {[*query.shape]}, got {[*lse.shape]}")
     if lse.dtype != torch.float32:
         raise TypeError(f"lse must be float32, not {lse.dtype}")
-    if lse.shape not in (query.shape[:-1], query.flatten(0, -3).shape[:-1]):
-        raise ValueError(f"lse must be [tokens, heads] for a query of {[*query.shape]}, got {[*lse.shape]}")
+    if lse.device != query.device:
+        raise ValueError(f"lse is on device {lse.device}, but query is on {query.device}")
+    lse.mul_(1)  # raises if it cannot be written, as a broadcast cannot
 
 
-def in_base_two(natural: Tensor, lse: Tensor | None) -> Tensor:
+def lse_result(natural: Tensor, factor: float, lse: Tensor | None) -> Tensor:
     """`[tokens, heads]`, or the caller's own `lse`, filled."""
-    result = natural.flatten(0, -2) * math.log2(math.e)
+    result = natural.flatten(0, -2) * factor
     return result if lse is None else lse.copy_(result.view(lse.shape))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa.compat._arguments import heads_first, integer, owners, require_tensors, require_tensors_or_none, widened
-from xqa.compat._flash_attention import Window, append_and_attend, batch_of, cache_of, new_tokens_of, options_of
+from xqa.compat._arguments import integer, owners, require_tensors_or_none, shape_of, widened
+from xqa.compat._flash_attention import attend_with_cache, cache_of, counts_of, new_tokens_of, options_of
 
 __all__ = ["flash_attn_with_kvcache", "get_scheduler_metadata"]
 
@@ -53,46 +53,49 @@ def flash_attn_with_kvcache(
     `q` is `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`. Returns the output, or
     `(output, lse, two empty tensors)` with `lse` as `[batch, heads, q_len]` or `[heads, tokens]`.
     """
-    require_tensors_or_none(qv=qv, cache_leftpad=cache_leftpad, page_table=page_table)
-    window, chunk = Window.of(window_size, causal), integer("attention_chunk", attention_chunk)
-    options = options_of(q, window, softmax_scale, softcap, cu_seqlens_q, max_seqlen_q, num_splits)
-    options |= {"seq_starts": cache_leftpad, "chunk": chunk if chunk > 0 else None, "return_lse": return_softmax_lse}
+    batch, q_len = counts_of("q", q, cu_seqlens_q, max_seqlen_q)
+    options = options_of(q_len, softmax_scale, causal, window_size, softcap, num_splits)
+    options |= {"seq_starts": cache_leftpad, "return_lse": return_softmax_lse}
+    if cu_seqlens_q is not None:
+        options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": q_len}
+    if (chunk := integer("attention_chunk", attention_chunk)) > 0:
+        options["chunk"] = chunk
     kv = cache_of(k_cache, v_cache, page_table, cache_batch_idx)
     new = new_tokens_of(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens)
-    q, qv, unscaled = widened(q), widened(qv), None
+    q, unscaled, on_values = widened(q), None, None
 
-    shape = batch_of("q", q, "cu_seqlens_q", cu_seqlens_q), k_cache.shape[2]
-    on_queries = _descale("q_descale", q_descale, shape)
-    on_logits = _descale("k_descale", k_descale, shape)
-    on_values = _descale("v_descale", v_descale, shape)
-    if on_queries is not None:
-        if qv is not None:
-            raise NotImplementedError("q_descale does not go with qv, as in FlashAttention")
-        on_logits = on_queries if on_logits is None else on_queries * on_logits
-    if on_logits is not None or on_values is not None:
+    if q_descale is not None or k_descale is not None or v_descale is not None:
+        shape = batch, shape_of("k_cache", k_cache, "rows", "slots", "kv_heads", "dim")[2]
+        on_queries, on_logits = _descale("q", q_descale, shape, q), _descale("k", k_descale, shape, q)
+        on_values = _descale("v", v_descale, shape, q)
+        if on_queries is not None:
+            if qv is not None:
+                raise NotImplementedError("q_descale does not go with qv, as in FlashAttention")
+            on_logits = on_queries if on_logits is None else on_queries * on_logits
         if k is not None and k.dtype != k_cache.dtype:
             raise TypeError(f"with a descale k is stored as it is, so it must be {k_cache.dtype}, not {k.dtype}")
-        unscaled = kv
         scales = {"k_scale": _if_shared(on_logits), "v_scale": _if_shared(on_values)}
-        kv = cache_of(k_cache, v_cache, page_table, cache_batch_idx, **scales)
+        unscaled, kv = kv, cache_of(k_cache, v_cache, page_table, cache_batch_idx, **scales)
+        q = _by_request(q, on_logits, cu_seqlens_q)
+    if qv is not None:
+        require_tensors_or_none(qv=qv)
+        options["qv"] = _by_request(widened(qv), on_values, cu_seqlens_q)
 
-    q = _by_request(q, on_logits, cu_seqlens_q)
-    options["qv"] = None if qv is None else _by_request(qv, on_values, cu_seqlens_q)
-    result = append_and_attend(q, kv, cache_seqlens, new, window, options, unscaled=unscaled)
+    result = attend_with_cache(q, kv, batch, cache_seqlens, new, options, unscaled)
     if not return_softmax_lse:
         return _by_request(result, on_values, cu_seqlens_q)
     out, lse = result
     # The last two are FlashAttention's results for each split, which it leaves empty when it does not split.
-    return _by_request(out, on_values, cu_seqlens_q), heads_first(lse), lse.new_empty(0), lse.new_empty(0)
+    return _by_request(out, on_values, cu_seqlens_q), lse.mT.contiguous(), lse.new_empty(0), lse.new_empty(0)
 
 
-def _descale(name: str, descale: Tensor | None, shape: tuple[int, int]) -> Tensor | None:
+def _descale(of: str, descale: Tensor | None, shape: tuple[int, int], q: Tensor) -> Tensor | None:
     """`[kv_heads]` if the requests share one row, as in an expanded view; otherwise `[batch, kv_heads]`."""
     if descale is None:
         return None
-    require_tensors(**{name: descale})
-    if descale.shape != shape:
-        raise ValueError(f"{name} must be [batch, kv_heads] = {[*shape]}, got {[*descale.shape]}")
+    if shape_of(f"{of}_descale", descale) != shape or descale.device != q.device:
+        found = f"{[*descale.shape]} on {descale.device}"
+        raise ValueError(f"{of}_descale must be [batch, kv_heads] = {[*shape]} on {q.device}, got {found}")
     return descale[0] if shape[0] == 1 or (shape[0] > 1 and descale.stride(0) == 0) else descale
 
 

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import integer, owners, require_axes, require_tensors, require_tensors_or_none, widened
+from xqa.compat._arguments import FP8, integer, owners, require_tensors_or_none, shape_of, widened
 from xqa.compat._flashinfer import (
     Pair,
-    flat_sinks,
-    in_base_two,
+    drafts,
     in_token_order,
-    logit_scales,
+    logit_options,
+    lse_result,
     require_lse,
     signed,
     stored_parts,
-    unpacked_mask,
 )
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
@@ -26,6 +25,8 @@ __all__ = [
     "trtllm_batch_decode_with_kv_cache_mla",
     "xqa_batch_decode_with_kv_cache",
 ]
+
+_LOG2_E = math.log2(math.e)
 
 
 def xqa_batch_decode_with_kv_cache(
@@ -49,19 +50,16 @@ def xqa_batch_decode_with_kv_cache(
     q_cu_seq_lens: Tensor | None = None,
 ) -> Tensor:
     """Attends from `query` `[tokens, heads, dim]` over a paged cache. Drafts see what `mask` shows them."""
-    require_axes("query", query, "tokens", "heads", "dim")
-    require_tensors(block_tables=block_tables, seq_lens=seq_lens)
-    require_tensors_or_none(out=out, mask=mask, q_cu_seq_lens=q_cu_seq_lens)
-    _require_unused_o_scale(o_scale, query.dtype if out is None else out.dtype)
+    shape_of("query", query, "tokens", "heads", "dim")
+    _require_unused_o_scale(o_scale, query if out is None else out)
     q_len = 1 if q_len_per_req is None else integer("q_len_per_req", q_len_per_req)
-    query, lengths, options = _drafts(query, seq_lens, q_len, q_cu_seq_lens, mask)
+    call = drafts(query, seq_lens, q_len, q_cu_seq_lens, mask, out)
     if q_len > 1 and mask is None:
         raise ValueError(f"mask is required when q_len_per_req is {q_len}")
-    scale, k_scale = logit_scales(bmm1_scale)
-    parts: dict[str, Any] = stored_parts(kv_cache, kv_cache_sf, kv_layout)
-    kv = xqa.KVBlockArray(block_table=block_tables, layout="HND", k_scale=k_scale, v_scale=bmm2_scale, **parts)
-    options |= {"scale": scale, "window": _window(window_left), "sinks": flat_sinks(sinks)}
-    result = xqa.decode_attention(query, kv, lengths, out=_in_form_of(query, out), **options)
+    options, k_scale = logit_options(bmm1_scale, window_left, sinks)
+    parts = stored_parts(kv_cache, kv_cache_sf, kv_layout)
+    kv = xqa.KVBlockArray(block_table=block_tables, layout=kv_layout, k_scale=k_scale, v_scale=bmm2_scale, **parts)
+    result = xqa.decode_attention(kv=kv, **call, **options)
     return result if out is None else out
 
 
@@ -105,39 +103,45 @@ def trtllm_batch_decode_with_kv_cache(
     _require_served(backend, ("auto", "xqa", "trtllm-gen"), uses_shared_paged_kv_idx)
     if out_dtype == "nvfp4" or o_sf_scale is not None or o_sf_vec_size is not None:
         raise NotImplementedError("an NVFP4 result (out_dtype='nvfp4', o_sf_scale, o_sf_vec_size) is not supported")
-    require_axes("query", query, "tokens", "heads", "dim")
-    require_tensors(block_tables=block_tables, seq_lens=seq_lens)
-    require_tensors_or_none(out=out, lse=lse, mask=mask, cum_seq_lens_q=cum_seq_lens_q, bmm1_scale_log2=bmm1_scale_log2)
-    require_lse(lse, query)
+    shape_of("query", query, "tokens", "heads", "dim")
     if (cum_seq_lens_q is None) != (max_q_len is None):
         raise ValueError("cum_seq_lens_q and max_q_len must be given together")
     q_len = integer("q_len_per_req", q_len_per_req) if max_q_len is None else integer("max_q_len", max_q_len)
-
-    parts: dict[str, Any] = stored_parts(kv_cache, kv_cache_sf, kv_layout)
-    if kv_cache_sf is not None and backend != "xqa":
-        parts["v_token_scales"] = in_token_order(parts["v_token_scales"], block_tables)
     out = _output(out, out_dtype, query)
-    _require_unused_o_scale(o_scale, out.dtype)
-    query = _widened_for(out, query)
-    scale, k_scale = logit_scales(bmm1_scale) if bmm1_scale_log2 is None else (math.log(2), bmm1_scale_log2)
-    sinks, wants_lse = flat_sinks(sinks), return_lse or lse is not None
+    _require_unused_o_scale(o_scale, out)
+    query, wants_lse = _widened_for(out, query), return_lse or lse is not None
+    if lse is not None:
+        require_lse(lse, query)
 
-    def attend(heads: slice, parts: dict[str, Any], table: Tensor, lengths: Tensor) -> Any:
-        q, lengths, options = _drafts(query[:, heads], lengths, q_len, cum_seq_lens_q, mask)
-        kv = xqa.KVBlockArray(block_table=table, layout="HND", k_scale=k_scale, v_scale=bmm2_scale, **parts)
-        options |= {"scale": scale, "window": _window(window_left), "sinks": None if sinks is None else sinks[heads]}
-        return xqa.decode_attention(q, kv, lengths, out=_in_form_of(q, out[:, heads]), return_lse=wants_lse, **options)
+    options, k_scale = logit_options(bmm1_scale, window_left, sinks)
+    if bmm1_scale_log2 is not None:
+        options["scale"], k_scale = math.log(2), bmm1_scale_log2
+    parts = stored_parts(kv_cache, kv_cache_sf, kv_layout)
+    if kv_cache_sf is not None:
+        shape_of("block_tables", block_tables)
+        parts["v_token_scales"] = in_token_order(parts["v_token_scales"], kv_layout, backend, block_tables)
+
+    def attend(q: Tensor, parts: dict[str, Any], table: Tensor, lengths: Tensor, into: Tensor, **options: Any) -> Any:
+        kv = xqa.KVBlockArray(block_table=table, layout=kv_layout, k_scale=k_scale, v_scale=bmm2_scale, **parts)
+        call = drafts(q, lengths, q_len, cum_seq_lens_q, mask, into)
+        return xqa.decode_attention(kv=kv, return_lse=wants_lse, **call, **options)
 
     if enable_block_sparse_attention:
-        group = _require_a_table_per_head(query, parts["k"].shape[1], block_tables, seq_lens, sinks, window_left)
-        results = [
-            attend(slice(h * group, (h + 1) * group), {name: x[:, h : h + 1] for name, x in parts.items()}, *addressing)
-            for h, addressing in enumerate(zip(block_tables, seq_lens, strict=True))
-        ]
+        axis, results = kv_layout.index("H") + 1, []
+        group = _require_a_table_per_head(query, parts["k"].shape[axis], block_tables, seq_lens, options)
+        staged = torch.empty_like(out)  # a later head may yet be refused
+        for head, addressing in enumerate(zip(block_tables, seq_lens, strict=True)):
+            own, stored = (
+                slice(head * group, (head + 1) * group),
+                {n: x.narrow(axis, head, 1) for n, x in parts.items()},
+            )
+            own_sinks = {"sinks": options["sinks"][own]} if "sinks" in options else {}
+            results.append(attend(query[:, own], stored, *addressing, staged[:, own], **options | own_sinks))
+        out.copy_(staged)
     else:
-        results = [attend(slice(None), parts, block_tables, seq_lens)]
+        results = [attend(query, parts, block_tables, seq_lens, out, **options)]
     if wants_lse:
-        lse = in_base_two(torch.cat([natural for _, natural in results], dim=-1), lse)
+        lse = lse_result(torch.cat([natural for _, natural in results], dim=-1), _LOG2_E, lse)
     return (out, lse) if return_lse else out
 
 
@@ -174,58 +178,64 @@ def trtllm_batch_decode_with_kv_cache_mla(
     cp_rank: int = 0,
     causal_seqlens_kv_global: Tensor | None = None,
     use_fp16_softmax: bool | None = None,
+    return_lse_base: Literal["basee", "base2"] | None = None,
 ) -> Any:
     """Attends from `query` over a latent cache, or with `sparse_mla_top_k` over the places that `block_tables` lists.
 
     `query` is `[batch, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cum_seq_lens_q`. Returns the output, or
-    `(output, lse)` with `lse` as `[tokens, heads]` in base 2.
+    `(output, lse)` with `lse` as `[tokens, heads]`, by default in base 2.
     """
     _require_served(backend, ("auto", "xqa", "trtllm-gen", "cute-dsl", "sparse"), uses_shared_paged_kv_idx)
     if enable_dcp or cp_world != 1 or cp_rank != 0 or causal_seqlens_kv_global is not None:
         raise NotImplementedError("enable_dcp and its arguments are not supported: see xqa.distributed")
-    require_axes("query", query, *(("batch", "q_len") if cum_seq_lens_q is None else ("tokens",)), "heads", "dim")
-    require_tensors(kv_cache=kv_cache, block_tables=block_tables)
-    require_tensors_or_none(seq_lens=seq_lens, out=out, lse=lse, cum_seq_lens_q=cum_seq_lens_q)
-    require_tensors_or_none(sparse_mla_top_k_lens=sparse_mla_top_k_lens)
-    require_lse(lse, query)
-    if kv_cache.dim() != 3 and (kv_cache.dim() != 4 or kv_cache.shape[1] != 1):
-        raise ValueError(f"kv_cache must be [pages, page_size, dim] or [pages, 1, ...], got {[*kv_cache.shape]}")
-    value_dim = integer("kv_lora_rank", kv_lora_rank)
-    if query.shape[-1] != value_dim + qk_rope_head_dim:
-        raise ValueError(f"query has {query.shape[-1]} channels, not kv_lora_rank + qk_rope_head_dim")
-    cache = kv_cache[:, :, None] if kv_cache.dim() == 3 else kv_cache.transpose(1, 2)
+    wants_lse, offsets = return_lse or lse is not None, cum_seq_lens_q
+    bases = ("base2", "basee") if wants_lse and backend == "cute-dsl" else ("base2", "basee", None)
+    if return_lse_base not in bases:  # that backend alone gives natural logarithms unasked
+        raise ValueError(f"return_lse_base must be one of {bases} with backend={backend!r}, got {return_lse_base!r}")
+    shape = shape_of("query", query, *(("batch", "q_len") if offsets is None else ("tokens",)), "heads", "dim")
+    pages, value_dim = shape_of("kv_cache", kv_cache), integer("kv_lora_rank", kv_lora_rank)
+    if len(pages) != 3 and (len(pages) != 4 or pages[1] != 1):
+        raise ValueError(f"kv_cache must be [pages, page_size, dim] or [pages, 1, ...], got {[*pages]}")
+    if shape[-1] != value_dim + qk_rope_head_dim:
+        raise ValueError(f"query has {shape[-1]} channels, not kv_lora_rank + qk_rope_head_dim")
+    if lse is not None:
+        require_lse(lse, query)
+    cache = kv_cache.unsqueeze(2) if len(pages) == 3 else kv_cache.transpose(1, 2)
 
-    query = _widened_for(out, query)
-    out = query.new_empty((*query.shape[:-1], value_dim)) if out is None else out
-    scale, k_scale = logit_scales(bmm1_scale)
-    offsets = None if cum_seq_lens_q is None else signed(cum_seq_lens_q)
-    options: dict[str, Any] = {"scale": scale, "sinks": flat_sinks(sinks), "out": out}
-    options |= {"cu_seqlens_q": offsets, "max_q_len": max_q_len}
+    options, k_scale = logit_options(bmm1_scale, -1, sinks)
+    options |= {"out": out, "max_q_len": max_q_len}
+    if offsets is not None:
+        shape_of("cum_seq_lens_q", offsets, "batch + 1")
+        options["cu_seqlens_q"] = offsets = signed(offsets)
     if sparse_mla_top_k > 0:
-        if block_tables.shape != (*query.shape[:-2], sparse_mla_top_k):
+        if shape_of("block_tables", block_tables) != (*shape[:-2], sparse_mla_top_k):
             raise ValueError(f"block_tables must list sparse_mla_top_k places a query, got {[*block_tables.shape]}")
-        batch = query.shape[0] if offsets is None else offsets.shape[0] - 1
+        batch = shape[0] if offsets is None else offsets.shape[0] - 1
+        require_tensors_or_none(seq_lens=seq_lens, sparse_mla_top_k_lens=sparse_mla_top_k_lens)
         places = _shortened("seq_lens", block_tables, _for_each_query(seq_lens, query, batch, offsets))
-        places = _shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens)
-        options |= {"causal": False, "token_indices": places}
-        table, lengths = whole_pool(cache, batch)
-    elif seq_lens is None or sparse_mla_top_k_lens is not None:
-        raise ValueError("without sparse_mla_top_k, seq_lens is required and sparse_mla_top_k_lens has no meaning")
+        options |= {
+            "causal": False,
+            "token_indices": _shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens),
+        }
+        table, lengths = whole_pool("kv_cache", cache, batch)
+    elif not isinstance(seq_lens, Tensor) or sparse_mla_top_k_lens is not None:
+        raise ValueError("without sparse_mla_top_k, seq_lens must be a tensor and sparse_mla_top_k_lens has no meaning")
     else:
         table, lengths = block_tables, signed(seq_lens)
 
+    query = _widened_for(out, query)
     if cache.dtype == torch.uint8:
         if isinstance(bmm1_scale, Tensor) or isinstance(bmm2_scale, Tensor) or bmm2_scale != 1:
             raise NotImplementedError("a uint8 kv_cache takes a float bmm1_scale and no bmm2_scale, as in FlashInfer")
-        if cache.shape[-1] != 656:
-            raise ValueError(f"a uint8 kv_cache must hold tokens of 656 bytes, got {cache.shape[-1]}")
-        natural = attend_to_packed("kv_cache", query, cache, table, lengths, **options)
+        if pages[-1] != 656:
+            raise ValueError(f"a uint8 kv_cache must hold tokens of 656 bytes, got {pages[-1]}")
+        result = attend_to_packed("kv_cache", query, cache, None, value_dim, table, lengths, **options)
     else:
         kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", k_scale=k_scale, v_scale=bmm2_scale)
-        _, natural = xqa.decode_attention(query, kv, lengths, return_lse=True, **options)
-    if return_lse or lse is not None:
-        lse = in_base_two(natural, lse)
-    return (out, lse) if return_lse else out
+        result = xqa.decode_attention(query, kv, lengths, return_lse=True, **options)
+    if wants_lse:
+        lse = lse_result(result[1], 1.0 if return_lse_base == "basee" else _LOG2_E, lse)
+    return (result[0], lse) if return_lse else result[0]
 
 
 def _require_served(backend: str, backends: tuple[str, ...], uses_shared_paged_kv_idx: bool) -> None:
@@ -235,76 +245,41 @@ def _require_served(backend: str, backends: tuple[str, ...], uses_shared_paged_k
         raise NotImplementedError("uses_shared_paged_kv_idx=False is not supported: K and V share one block table")
 
 
-def _require_unused_o_scale(o_scale: float | None, out_dtype: torch.dtype) -> None:
+def _require_unused_o_scale(o_scale: float | None, out: Tensor) -> None:
     """For an FP8 result, `bmm2_scale` already holds `1 / o_scale`."""
-    if o_scale not in (None, 1.0) and out_dtype != torch.float8_e4m3fn:
+    if o_scale not in (1.0, None) and out.dtype != torch.float8_e4m3fn:
         raise NotImplementedError("o_scale needs an FP8 out")
 
 
-def _require_a_table_per_head(
-    query: Tensor, kv_heads: int, tables: Tensor, lengths: Tensor, sinks: Tensor | None, window_left: int
-) -> int:
+def _require_a_table_per_head(query: Tensor, kv_heads: int, tables: Any, lengths: Any, options: dict[str, Any]) -> int:
     """Checks what a call for one KV head cannot see. Returns how many query heads each has."""
     heads = query.shape[1]
-    if _window(window_left) is not None:
+    if "window" in options:
         raise ValueError("enable_block_sparse_attention does not go with window_left")
-    if tables.dim() != 3 or lengths.dim() != 2 or not tables.shape[0] == lengths.shape[0] == kv_heads:
+    if not shape_of("block_tables", tables)[:-2] == shape_of("seq_lens", lengths)[:-1] == (kv_heads,):
         raise ValueError(f"enable_block_sparse_attention needs block_tables and seq_lens for each of {kv_heads} heads")
-    if heads % kv_heads or (sinks is not None and len(sinks) != heads):
+    if heads % kv_heads or ("sinks" in options and len(options["sinks"]) != heads):
         raise ValueError(f"query's {heads} heads must be a multiple of the cache's {kv_heads}, and match any sinks")
     return heads // kv_heads
-
-
-def _window(window_left: int) -> int | None:
-    left = integer("window_left", window_left)
-    return left + 1 if left >= 0 else None
-
-
-def _drafts(
-    query: Tensor, seq_lens: Tensor, q_len: int, offsets: Tensor | None, mask: Tensor | None
-) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """`q`, `seq_lens` and the options that say whose each query is and which drafts it sees."""
-    require_axes("seq_lens", seq_lens, "batch")
-    if q_len < 1 or (offsets is None and query.shape[0] != seq_lens.numel() * q_len):
-        raise ValueError(f"query has {len(query)} tokens for {len(seq_lens)} requests and q_len_per_req={q_len}")
-    lengths = signed(seq_lens)
-    options: dict[str, Any] = {}
-    if offsets is not None:
-        if offsets.shape != (seq_lens.numel() + 1,):
-            raise ValueError(f"the queries' offsets must be one longer than seq_lens, got {[*offsets.shape]}")
-        offsets = signed(offsets)
-        options |= {"cu_seqlens_q": offsets, "max_q_len": q_len}
-    elif q_len > 1:
-        query = query.unflatten(0, (-1, q_len))
-    if q_len > 1 and mask is not None:
-        options["draft_mask"], lengths = unpacked_mask(mask, q_len, offsets, lengths)
-    return query, lengths, options
 
 
 def _output(out: Tensor | None, out_dtype: torch.dtype | str | None, query: Tensor) -> Tensor:
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
     if out is None:
-        return query.new_empty(query.shape, dtype=out_dtype)
+        return torch.empty_like(query, dtype=out_dtype, memory_format=torch.contiguous_format)
+    if shape_of("out", out) != query.shape or out.device != query.device:
+        raise ValueError(f"out must have the shape and device of query, got {[*out.shape]} on {out.device}")
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype}, but out_dtype is {out_dtype}")
-    if out.shape != query.shape:
-        raise ValueError(f"out must have the shape of query, got {tuple(out.shape)}")
     return out
 
 
 def _widened_for(out: Tensor | None, query: Tensor) -> Tensor:
     """As in FlashInfer, no gradient is recorded."""
-    return widened(query, torch.float16 if out is not None and out.dtype == torch.float16 else torch.bfloat16).detach()
-
-
-def _in_form_of(query: Tensor, out: Tensor | None) -> Tensor | None:
-    """`out` may be `[tokens, heads, dim]` beside uniform drafts."""
-    if out is None or out.shape[:-1] == query.shape[:-1]:
-        return out
-    if out.shape[:-1] != query.flatten(0, -3).shape[:-1]:
-        raise ValueError(f"out must have the shape of query, got {tuple(out.shape)}")
-    return out.unflatten(0, query.shape[:2])
+    if query.dtype in FP8:
+        query = widened(query, torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)
+    return query.detach() if query.requires_grad else query
 
 
 def _for_each_query(lengths: Tensor | None, query: Tensor, batch: int, offsets: Tensor | None) -> Tensor | None:
