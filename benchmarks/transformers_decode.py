@@ -1,80 +1,77 @@
-"""Tokens per second of a transformers model's decode steps, stock against xqa.
+"""The time of a transformers model's decode step, switched to xqa, over stock's.
 
-python benchmarks/transformers_decode.py [--model NAME] [--context 4096] [--batch 1 8] [--dtype bfloat16]
+python benchmarks/transformers_decode.py [--model NAME] [--context 4096] [--batch 1 8] [--dtype bfloat16] [--holes]
 
 A step is the model's whole forward pass and the choice of the next token. Each cache is filled with the same random
-keys and values instead of by a prefill, which does not change a step's work. The contenders take turns, a few steps
-at a time, and the median step counts.
+keys and values instead of by a prefill, which does not change a step's work. The contenders take turns, a step at a
+time, and the median step counts. With --holes each also takes steps under the mask of questions of unequal length on
+one document, whose padding lies in mid-sequence.
 """
 
 import argparse
+import copy
 import inspect
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
-from xqa.integrations.transformers import XQACache, disable, enable
+from xqa.integrations.transformers import XQACache, enable
 
-STEPS_PER_TURN = 4
-
-
-@dataclass
-class Contender:
-    name: str
-    switch: Callable[[Any], Any]
-    cache: Any
-    seconds: list[float] = field(default_factory=list)
+WARM_UP = 2
+QUESTION = 24  # tokens in the longest
 
 
-def contenders(config: Any, capacity: int, dtype: torch.dtype) -> list[Contender]:
-    racing = [
-        Contender("stock", disable, DynamicCache(config=config)),
-        Contender("stock, StaticCache", disable, StaticCache(config, capacity)),
-        Contender("xqa", enable, XQACache(config)),  # the cache layers that `enable` alone gives `generate`
-        Contender("xqa, paged", enable, XQACache(config, capacity, block_size=64)),
-    ]
-    if dtype != torch.float32:
-        racing.append(Contender("xqa, INT8", enable, XQACache(config, capacity, dtype=torch.int8)))
-    return racing
+def caches(config: Any, capacity: int) -> dict[str, Any]:
+    return {
+        "stock": DynamicCache(config=config),
+        "stock, StaticCache": StaticCache(config, capacity),
+        "xqa": DynamicCache(config=config),
+        "xqa, StaticCache": StaticCache(config, capacity),
+        "xqa, paged": XQACache(config, capacity, block_size=64),
+        "xqa, INT8": XQACache(config, capacity, dtype=torch.int8),
+        "xqa, FP4": XQACache(config, capacity, dtype=torch.float4_e2m1fn_x2),
+    }
 
 
-def fill(model: Any, caches: list[Any], batch: int, context: int) -> None:
+def fill(model: Any, cache: Any, batch: int, context: int) -> None:
     config = model.config.get_text_config()
     dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    torch.manual_seed(0)
     k, v = torch.randn(2, batch, config.num_key_value_heads, context, dim, device=model.device).to(model.dtype)
-    for cache in caches:
-        for layer in range(config.num_hidden_layers):
-            cache.update(k, v, layer)
+    for layer in range(config.num_hidden_layers):
+        cache.update(k, v, layer)
 
 
-def time_steps(model: Any, cache: Any, batch: int, steps: int) -> list[float]:
-    tokens = torch.ones(batch, 1, dtype=torch.long, device=model.device)
+def time_step(model: Any, cache: Any, mask: torch.Tensor) -> float:
+    mask = mask[:, : int(cache.get_seq_length()) + 1]
+    tokens = torch.ones_like(mask[:, :1])
     # transformers renamed this argument after 5.17.
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    seconds = []
-    for _ in range(steps):
-        start = time.perf_counter()
-        tokens = model(tokens, **{keyword: cache}).logits.argmax(dim=-1)
-        tokens.tolist()  # waits for a GPU
-        seconds.append(time.perf_counter() - start)
-    return seconds
+    start = time.perf_counter()
+    model(tokens, attention_mask=mask, **{keyword: cache}).logits.argmax(dim=-1).tolist()  # waits for a GPU
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
-def measure(model: Any, batch: int, context: int, turns: int) -> dict[str, float]:
-    """The median step of each contender, in seconds."""
-    racing = contenders(model.config, context + turns * STEPS_PER_TURN, model.dtype)
-    fill(model, [contender.cache for contender in racing], batch, context)
-    for _ in range(turns):
-        for contender in racing:
-            contender.switch(model)
-            contender.seconds += time_steps(model, contender.cache, batch, STEPS_PER_TURN)[1:]  # the first warms up
-    return {contender.name: statistics.median(contender.seconds) for contender in racing}
+def measure(stock: Any, switched: Any, batch: int, args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each contender's median step in seconds, and then that with holes."""
+    capacity = args.context + (WARM_UP + args.steps) * (2 if args.holes else 1)
+    masks = torch.ones(2 if args.holes else 1, batch, capacity, dtype=torch.long, device=stock.device)
+    for row in range(batch if args.holes else 0):
+        masks[1, row, args.context - QUESTION :][: (row + 1) * QUESTION // (batch + 1)] = 0
+
+    racing = caches(stock.config, capacity)
+    for cache in racing.values():
+        fill(stock, cache, batch, args.context)
+    seconds: dict[str, list[list[float]]] = {name: [] for name in racing}
+    for _ in range(WARM_UP + args.steps):
+        for name, cache in racing.items():
+            model = switched if name.startswith("xqa") else stock
+            seconds[name].append([time_step(model, cache, mask) for mask in masks])
+    return {name: list(map(statistics.median, zip(*steps[WARM_UP:], strict=True))) for name, steps in seconds.items()}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -84,16 +81,23 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--holes", action="store_true")
     args = parser.parse_args(argv)
+    if args.steps < 1 or args.context < (QUESTION if args.holes else 1):
+        parser.error(f"--steps and --context must be positive, and --holes needs a context of {QUESTION}")
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(args.device)
+    stock = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(args.device)
+    switched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})  # the same weights
+    enable(switched)
     print(f"{args.model}, {args.dtype}, {args.context} tokens, {args.device}, {torch.get_num_threads()} threads")
-    print(f"{'batch':>5}  {'':<20}{'ms/step':>9}{'tokens/s':>10}{'vs stock':>10}")
+    titles = ["ms/step", "over stock", "over static", *(["holes over none"] if args.holes else [])]
+    print(f"{'batch':>5}  {'':<20}" + "".join(f"{title:>17}" for title in titles))
     for batch in args.batch:
-        steps = measure(model, batch, args.context, args.turns)
-        for name, step in steps.items():
-            print(f"{batch:>5}  {name:<20}{step * 1e3:>9.1f}{batch / step:>10.1f}{steps['stock'] / step:>9.2f}x")
+        steps = measure(stock, switched, batch, args)
+        for name, (step, *with_holes) in steps.items():
+            ratios = step / steps["stock"][0], step / steps["stock, StaticCache"][0], *(t / step for t in with_holes)
+            print(f"{batch:>5}  {name:<20}{step * 1e3:>17.1f}" + "".join(f"{ratio:>17.2f}" for ratio in ratios))
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ import peft
 import pytest
 import torch
 from cache_keyword import using
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import xqa
 from xqa.integrations.transformers import XQACache, disable, enable
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 LAYERS = 30
 NEW_TOKENS = 8
 STORY = "Once upon a time, in a village by the sea, there lived an old"
@@ -89,6 +90,16 @@ def test_generation_with_a_lora_adapter(model, tokenizer, xqa_calls):
         adapted.unload()
 
 
+def test_t5_with_its_position_bias(xqa_calls):
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(T5), AutoTokenizer.from_pretrained(T5)
+    prompts = ["translate English to German: The house by the sea is very old.", "translate English to French: Hello"]
+    expected = generate(model, tokenizer, prompts, num_beams=2)
+    assert "Haus" in tokenizer.decode(expected[0])
+    report = enable(model)
+    assert generate(model, tokenizer, prompts, num_beams=2) == expected
+    assert report.served == len(xqa_calls) == 2 * 6 * NEW_TOKENS
+
+
 def test_eight_bit_caches_predict_text_as_well_as_the_full_one(tokenizer, xqa_calls):
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     enable(model)
@@ -118,9 +129,9 @@ def test_example_takes_every_decode_step_through_xqa_on_each_cache(xqa_calls, ca
 
 def test_benchmark_runs_xqa_for_its_own_contenders_alone(xqa_calls, capsys):
     main = runpy.run_path(str(ROOT / "benchmarks/transformers_decode.py"))["main"]
-    main(["--context", "64", "--batch", "1", "--turns", "1", "--device", "cpu"])
-    assert len(capsys.readouterr().out.splitlines()) == 2 + 5
-    assert len(xqa_calls) == 3 * 4 * LAYERS
+    main(["--context", "64", "--batch", "1", "--steps", "1", "--dtype", "float32", "--device", "cpu"])
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 7
+    assert len(xqa_calls) == 5 * 3 * LAYERS
 
 
 @pytest.mark.parametrize(

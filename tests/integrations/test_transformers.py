@@ -1,6 +1,7 @@
 """Tiny random models: other architectures, every cache, and everything that must fall back."""
 
 import copy
+import functools
 import pickle
 import warnings
 
@@ -8,16 +9,28 @@ import pytest
 import torch
 import transformers
 from cache_keyword import using
-from tiny_models import ARCHITECTURES, CACHES, IDS, PADDED, assert_close, generate, step, tiny
+from tiny_models import (
+    ARCHITECTURES,
+    CACHES,
+    IDS,
+    PADDED,
+    SIZES,
+    assert_close,
+    generate,
+    needs_sparse_layers,
+    step,
+    tiny,
+)
 from transformers import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+import xqa
 from xqa.integrations.transformers import (
     LayerRule,
-    Verdict,
-    XQACache,
     _attention,
-    _rules,
-    can_replace_layer,
+    _indexer,
+    _kernels,
+    _masks,
     disable,
     enable,
     register_rule,
@@ -51,7 +64,7 @@ def test_assisted_generation_matches_eager(architecture, cache, xqa_calls):
     enable(model)
     actual = generate(model, input_ids=IDS[:1], assistant_model=assistant, **using(CACHES[cache](model.config)))
     assert_close(actual, expected)
-    assert any(call["q"].shape[1] > 1 and call["window"] == 5 for call in xqa_calls)
+    assert any(call["q"].shape[1] > 1 and "mask" in call for call in xqa_calls)
 
 
 @pytest.mark.parametrize("cache", ["default", "linear", "paged"])
@@ -72,25 +85,38 @@ def edited(mask, index, value):
     return mask
 
 
-INEXPRESSIBLE = {
+MASKS = {
     "a hole": (1, torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1], [1] * 8])),
     "right padding before the new token": (1, torch.tensor([[1, 1, 1, 1, 1, 0, 0, 1], [1] * 8])),
     "a tree": (3, edited(causal(3), (..., 2, 8), False)),
     "queries that see ahead": (2, torch.ones(2, 1, 2, 9, dtype=torch.bool)),
     "a mask per head": (1, edited(causal(1).repeat(1, 4, 1, 1), (0, 2, 0, 0), False)),
     "a bias": (1, edited(torch.zeros(2, 1, 1, 8), (..., 0), -1.5)),
+    "-1e9": (1, edited(torch.zeros(1, 1, 1, 8), (..., slice(2, 5)), -1e9)),
+    "spare slots": (3, edited(edited(causal(3), (0, ..., slice(2)), False), (..., slice(8, None)), False)),
 }
 
 
+@pytest.mark.parametrize("bounded", [False, True])
 @pytest.mark.parametrize("cache", ["linear", "paged"])
-@pytest.mark.parametrize("case", INEXPRESSIBLE)
-def test_a_mask_that_xqa_cannot_express_falls_back(case, cache, xqa_calls):
-    model, (tokens, mask) = tiny(attention="sdpa"), INEXPRESSIBLE[case]
+@pytest.mark.parametrize("case", MASKS)
+def test_any_mask_is_served(case, cache, bounded, xqa_calls, monkeypatch):
+    if bounded:
+        monkeypatch.setattr(_masks, "_LONG", 0)
+    model, (tokens, mask) = tiny(attention="sdpa"), MASKS[case]
     expected = step(model, DynamicCache(), tokens, attention_mask=mask)
     enable(model)
-    with pytest.warns(UserWarning, match="the mask"):
-        assert_close(step(model, CACHES[cache](model.config), tokens, attention_mask=mask), expected)
-    assert not xqa_calls
+    assert_close(step(model, CACHES[cache](model.config), tokens, attention_mask=mask), expected)
+    assert len(xqa_calls) == 2
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_long_static_cache_is_read_between_its_bounds(attention, xqa_calls):
+    model = tiny(attention=attention)
+    expected = generate(model, **PADDED)
+    enable(model)
+    assert_close(generate(model, **PADDED, **using(transformers.StaticCache(model.config, 2000))), expected)
+    assert (xqa_calls[-1]["seq_starts"].tolist(), xqa_calls[-1]["seq_lens"].tolist()) == ([0, 3], [14, 14])
 
 
 @pytest.mark.parametrize("chunk", [3, 4])
@@ -99,30 +125,119 @@ def test_drafts_across_a_chunk_boundary(chunk, xqa_calls):
     expected = step(model, DynamicCache(config=model.config), 3)
     enable(model)
     assert_close(step(model, DynamicCache(config=model.config), 3), expected)
-    assert [call.get("chunk") for call in xqa_calls] == [chunk, None]  # the second layer is not chunked
+    assert len(xqa_calls) == 2
 
 
-def test_a_mask_edited_in_place_is_read_again(xqa_calls):
-    model, mask = tiny(attention="sdpa"), causal(1)
+def test_a_mask_edited_in_place_between_two_layers(xqa_calls, monkeypatch):
+    def show_the_oldest(layer, args, kwargs):
+        if kwargs["attention_mask"].shape[2] == 1:
+            kwargs["attention_mask"].data[..., :3] = 0
+
+    def logits():
+        return step(model, DynamicCache(), attention_mask=edited(torch.zeros(2, 1, 1, 8), (..., slice(3)), -torch.inf))
+
+    monkeypatch.setattr(_masks, "_LONG", 0)
+    model = tiny()
+    model.model.layers[1].register_forward_pre_hook(show_the_oldest, with_kwargs=True)
+    expected = logits()
     enable(model)
-    step(model, DynamicCache(), attention_mask=mask)
-    mask[..., :3] = False
-    actual = step(model, DynamicCache(), attention_mask=mask)
-    assert len(xqa_calls) == 4
-    disable(model)
-    assert_close(actual, step(model, DynamicCache(), attention_mask=mask))
+    assert_close(logits(), expected)
+    assert len(xqa_calls) == 2
 
 
-@pytest.mark.parametrize(
-    "options", [{"output_attentions": True}, {"position_bias": torch.arange(8.0).view(1, 1, 1, 8)}]
-)
-def test_an_argument_that_xqa_lacks_falls_back(options, xqa_calls):
-    model = tiny(attention="eager" if "output_attentions" in options else "sdpa")
+def test_an_image_span_after_a_prompt(xqa_calls):
+    """Gemma 3 lets an image's tokens see each other, later ones included."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES, vision_config=vision | {"image_size": 4, "patch_size": 2}, mm_tokens_per_image=4
+    )
+    config.image_token_index = 63
+    model, ids = transformers.Gemma3ForConditionalGeneration(config).eval(), torch.tensor([[7, 63, 63, 63, 63, 9]] * 2)
+    types = torch.nn.functional.pad(ids == 63, (7, 0)).long()
+    inputs = {"input_ids": ids, "pixel_values": torch.randn(2, 3, 4, 4), "token_type_ids": types}
+
+    @torch.no_grad()
+    def logits():
+        model(IDS, **using(cache := DynamicCache()))
+        return model(**inputs, **using(cache)).logits
+
+    expected = logits()
+    enable(model)
+    assert_close(logits(), expected)
+    assert [bool(call["mask"][0, 1, 0, 11]) for call in xqa_calls] == [True, True]
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_position_bias_is_served(attention, cache, xqa_calls):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 8, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=attention).eval()
+    model.decoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.data.normal_()
+    expected = generate(model, **PADDED, cache_implementation=cache)
+    enable(model)
+    assert_close(generate(model, **PADDED, cache_implementation=cache), expected)
+    assert len(xqa_calls) == 4 * 8
+
+
+@pytest.mark.parametrize("options", [{"output_attentions": True}, {"something_new": 1}])
+def test_an_argument_that_xqa_lacks_falls_back_and_is_named(options, xqa_calls):
+    model = tiny()
     expected = step(model, DynamicCache(), **options)
     enable(model)
-    with pytest.warns(UserWarning, match=next(iter(options))):
+    with pytest.warns(UserWarning, match=f"does not take {next(iter(options))}$"):
         assert_close(step(model, DynamicCache(), **options), expected)
     assert not xqa_calls
+
+
+def test_a_head_past_the_kernels_limit_stays_on_stock(xqa_calls):
+    model = tiny(head_dim=1040, initializer_range=0.05)
+    expected = generate(model, **PADDED)
+    enable(model)
+    with pytest.warns(UserWarning, match="xqa cannot take the call.*1040"):
+        assert_close(generate(model, **PADDED), expected)
+    assert not xqa_calls
+
+
+def test_a_device_without_kernels_stays_on_stock_and_says_why(xqa_calls, monkeypatch):
+    questions, answer = [], xqa.Explanation("torch", "plain PyTorch", {"cpu": "this processor is too old"})
+    monkeypatch.setattr(xqa, "explain", lambda *call, **options: questions.append(call) or answer)
+    monkeypatch.setattr(_kernels, "_ask", functools.cache(_kernels._ask.__wrapped__))
+    model = tiny()
+    expected = generate(model, **PADDED)
+    report = enable(model)
+    with pytest.warns(UserWarning, match="no kernel serves the call: this processor is too old"):
+        assert_close(generate(model, **PADDED), expected)
+    assert (report.served, len(xqa_calls), len(questions)) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("names", [("sdpa",), ("sdpa", "xqa")], ids=["imported first", "imported last"])
+def test_a_library_that_wraps_attention_runs_once_for_each_call(names, xqa_calls, monkeypatch, recwarn):
+    def wrapping(function):
+        def wrapper(module, query, key, value, mask, dropout, **kwargs):
+            return function(module, 2 * query, key, value, mask, dropout, **kwargs)
+
+        return wrapper
+
+    for name in names:
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, name, wrapping(ALL_ATTENTION_FUNCTIONS[name]))
+    model = tiny(attention="sdpa")
+    expected = generate(model, **PADDED)
+    enable(model)
+    assert_close(generate(model, **PADDED), expected)
+    assert len(xqa_calls) == (2 * 7 if "xqa" in names else 0)
+    assert any("wrapped or replaced" in str(warning.message) for warning in recwarn) == ("xqa" not in names)
+
+
+def test_a_replaced_eager_function_runs(monkeypatch):
+    model, home = tiny(), transformers.models.llama.modeling_llama
+    enable(model)
+    eager = home.eager_attention_forward
+    monkeypatch.setattr(home, "eager_attention_forward", lambda layer, q, *rest, **kw: eager(layer, 2 * q, *rest, **kw))
+    with pytest.warns(UserWarning, match="wrapped or replaced"):
+        assert_close(generate(model, **PADDED), generate(tiny(), **PADDED))
 
 
 def test_gradients_are_unchanged(xqa_calls):
@@ -185,13 +300,68 @@ def test_a_latent_cache_is_expanded_for_the_prompt_alone(architecture, cache, xq
     assert all(("token_indices" in call) == (architecture != "deepseek_v3") for call in xqa_calls)
 
 
-def test_a_latent_projection_that_is_more_than_a_matrix_still_runs(xqa_calls):
+class Quantised(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        return result / 2 if func is torch.nn.functional.linear else result
+
+
+@pytest.mark.parametrize("change", ["hook", "global hook", "tensor subclass", "expansion"])
+def test_a_latent_projection_that_is_more_than_a_matrix_still_runs(change, xqa_calls, request):
     model = tiny("deepseek_v3")
-    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, inputs, output: output.tanh())
+    layer = model.model.layers[0].self_attn
+
+    def hook(module, inputs, output):
+        return output.tanh() if module is layer.kv_b_proj else None
+
+    class Halving(type(layer)):
+        def expand_kv(self, latent, rotary):
+            return super().expand_kv(latent / 2, rotary)
+
+    if change == "hook":
+        layer.kv_b_proj.register_forward_hook(hook)
+    elif change == "global hook":
+        request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(hook).remove)
+    elif change == "tensor subclass":
+        layer.kv_b_proj._parameters["weight"] = layer.kv_b_proj.weight.detach().as_subclass(Quantised)
+    else:
+        layer.__class__ = Halving
     expected = generate(model, **PADDED)
     enable(model)
     assert_close(generate(model, **PADDED), expected)
-    assert ["qv" in call for call in xqa_calls] == [False, True] * 7
+    assert ["qv" in call for call in xqa_calls] == [False, change != "global hook"] * 7
+
+
+def test_a_latent_past_the_kernels_limit_is_expanded(xqa_calls):
+    model = tiny("deepseek_v3", kv_lora_rank=1040, initializer_range=0.05)
+    expected = generate(model, **PADDED)
+    enable(model)
+    assert_close(generate(model, **PADDED), expected)
+    assert ["qv" in call for call in xqa_calls] == [False] * 2 * 7
+
+
+@needs_sparse_layers
+@pytest.mark.parametrize("cache", ["default", "static"])
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
+def test_an_indexer_runs_on_index_scores(architecture, cache, monkeypatch):
+    model, calls, index_scores = tiny(architecture), [], xqa.index_scores
+    monkeypatch.setattr(xqa, "index_scores", lambda *call, **options: calls.append(1) or index_scores(*call, **options))
+    expected = generate(model, **PADDED, **using(CACHES[cache](model.config)))
+    enable(model)
+    assert_close(generate(model, **PADDED, **using(CACHES[cache](model.config))), expected)
+    assert len(calls) == 2 * 8
+
+
+def test_an_indexer_with_another_formula_gets_its_own_result():
+    q, keys, weights = torch.randn(2, 1, 3, 16), torch.randn(2, 5, 16), torch.randn(2, 1, 1, 3)
+
+    def scores(keys):
+        logits = torch.matmul(q, keys.transpose(-1, -2).float().unsqueeze(1))
+        return torch.matmul(weights, torch.nn.functional.relu(logits) * 3.0), torch.sigmoid(logits), logits.sum(2)
+
+    assert_close(scores(_indexer._Deferred(keys, "auto")), scores(keys))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "deepseek_v32"])
@@ -222,6 +392,26 @@ def test_the_name_may_be_set_later(xqa_calls):
     assert len(xqa_calls) == 2 * 7
 
 
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_setting_another_implementation_switches_xqa_off(name, xqa_calls):
+    model = tiny(attention="xqa")
+    model.set_attn_implementation(name)
+    generate(model, **PADDED)
+    generate(transformers.AutoModelForCausalLM.from_config(model.config).eval(), **PADDED)
+    assert not xqa_calls
+
+
+def test_a_config_that_names_xqa_builds_any_number_of_models(xqa_calls):
+    config = transformers.LlamaConfig(**SIZES, attn_implementation="xqa")
+    build = transformers.AutoModelForCausalLM.from_config
+    for model in build(config), transformers.LlamaForCausalLM(config), build(copy.deepcopy(config)):
+        step(model.eval(), DynamicCache())
+        assert report_of(model).served == 2
+    assert "xqa" not in config.to_json_string(use_diff=False)
+    step(build(config, attn_implementation="sdpa").eval(), DynamicCache())
+    assert len(xqa_calls) == 3 * 2
+
+
 def test_the_name_warns_on_a_model_that_it_cannot_serve():
     with pytest.warns(UserWarning, match="(?s)no effect.*attention interface"):
         model = tiny("bloom", attention="xqa")
@@ -229,19 +419,20 @@ def test_the_name_warns_on_a_model_that_it_cannot_serve():
 
 
 def test_a_surprising_fallback_warns_once_and_every_call_is_counted():
-    model, (_, holes) = tiny(), INEXPRESSIBLE["a hole"]
+    model = tiny()
     report = enable(model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         step(model, DynamicCache())
         assert not caught
-        step(model, DynamicCache(), attention_mask=holes)
-        step(model, DynamicCache(), attention_mask=holes)
+        step(model, DynamicCache(), output_attentions=True)
+        step(model, DynamicCache(), output_attentions=True)
     assert [str(warning.message) for warning in caught] == [
-        "xqa is leaving calls to transformers' own attention: the mask has holes or a bias"
+        "xqa is leaving calls to transformers' own attention: the layer's rule does not take output_attentions"
     ]
     assert str(report).endswith(
-        "xqa has served 2 of 12 calls\n  passed on 6: prefill\n  passed on 4: the mask has holes or a bias"
+        "xqa has served 2 of 12 calls\n  passed on 6: prefill\n"
+        "  passed on 4: the layer's rule does not take output_attentions"
     )
 
 
@@ -249,7 +440,7 @@ def test_a_model_switched_away_after_enabling_says_so(xqa_calls):
     transformers.AttentionInterface.register("another", transformers.AttentionInterface()["sdpa"])
     model = tiny()
     enable(model)
-    model.set_attn_implementation("another")
+    model.config._attn_implementation = "another"
     with pytest.warns(UserWarning, match="switched to 'another'"):
         step(model, DynamicCache())
     assert not xqa_calls
@@ -291,11 +482,6 @@ def test_generate_appends_in_place(xqa_calls):
     assert len({call["kv"].k.data_ptr() for call in xqa_calls}) == 2
 
 
-def test_a_layer_with_a_position_bias_is_not_reported_as_served():
-    config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=4)
-    assert not any(enable(transformers.T5ForConditionalGeneration(config)).values())
-
-
 def test_report_says_what_was_left_and_why(xqa_calls):
     torch.manual_seed(0)
     config = transformers.BartConfig(**ENCODER_DECODER, forced_eos_token_id=None)
@@ -315,7 +501,6 @@ def test_report_says_what_was_left_and_why(xqa_calls):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: tiny(head_dim=520), "head dim, 520"),
         (lambda: tiny(attention="flex_attention"), "'flex_attention'"),
         (lambda: transformers.BloomModel(transformers.BloomConfig(vocab_size=8)), "attention interface"),
     ],
@@ -324,22 +509,6 @@ def test_layers_that_cannot_be_replaced(build, reason):
     report = enable(build())
     assert len(report) == 2
     assert all(not verdict and reason in verdict.reason for verdict in report.values())
-
-
-def test_a_registered_rule_is_asked_first(monkeypatch, xqa_calls):
-    monkeypatch.setattr(_rules, "_rules", list(_rules._rules))
-
-    @register_rule
-    class KeepTheFirstLayer(LayerRule):
-        def can_replace_layer(self, layer, model):
-            return Verdict(False, "mine") if layer.layer_idx == 0 else None
-
-    model = tiny()
-    expected = generate(model, **PADDED)
-    assert can_replace_layer(model.model.layers[0].self_attn, model) == Verdict(False, "mine")
-    assert list(map(bool, enable(model).values())) == [False, True]
-    assert_close(generate(model, **PADDED, **using(XQACache(model.config, block_size=4))), expected)
-    assert len(xqa_calls) == 7
 
 
 def test_enabling_survives_repeats_and_copies_and_can_be_undone(xqa_calls):

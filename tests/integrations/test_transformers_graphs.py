@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cache_keyword import using
-from tiny_models import CACHES, IDS, PADDED, assert_close, generate, step, tiny
+from tiny_models import CACHES, IDS, PADDED, assert_close, generate, needs_sparse_layers, step, tiny
 from transformers import CompileConfig, DynamicCache
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
@@ -122,13 +122,26 @@ def test_one_graph_serves_any_pattern():
     assert graphs.all_attend_through_xqa()
 
 
-def test_a_bias_inside_a_graph_is_an_error():
-    model = tiny(num_hidden_layers=1)
+def test_a_bias_inside_a_graph():
+    model, graphs = tiny(num_hidden_layers=1), Graphs()
+    mask = torch.rand(2, 1, 1, 8).masked_fill(torch.arange(8) == 2, -1e9)
+    expected = step(model, DynamicCache(), attention_mask=mask)
     enable(model)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="bias"):
+    with torch.no_grad():
         model(IDS, **using(cache := DynamicCache()))
-        compiled = torch.compile(model, fullgraph=True, backend="eager")
-        compiled(IDS[:, :1], attention_mask=torch.rand(2, 1, 1, 8), **using(cache))
+        compiled = torch.compile(model, fullgraph=True, backend=graphs)
+        assert_close(compiled(IDS[:, -1:], attention_mask=mask, **using(cache)).logits, expected)
+    assert graphs.all_attend_through_xqa()
+
+
+@needs_sparse_layers
+def test_an_indexer_inside_a_graph():
+    model, graphs = tiny("deepseek_v32", num_hidden_layers=1), Graphs()
+    expected = decode(model, model, CACHES["static"](model.config), steps=1)
+    enable(model)
+    compiled = torch.compile(model, fullgraph=True, backend=graphs)
+    assert_close(decode(model, compiled, CACHES["static"](model.config), steps=1), expected)
+    assert "xqa.index_scores" in graphs[0].code
 
 
 def test_export_with_a_static_cache():

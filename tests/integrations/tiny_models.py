@@ -1,5 +1,6 @@
 """Random models small enough to run in milliseconds."""
 
+import pytest
 import torch
 import transformers
 from cache_keyword import using
@@ -42,6 +43,11 @@ CACHES = {
 }
 IDS = torch.tensor([[5, 9, 3, 5, 9, 3, 5], [0, 0, 0, 7, 8, 2, 4]])
 PADDED = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
+
+needs_sparse_layers = pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, "build_attention_mask_from_topk"),
+    reason="this transformers' sparse layers stay on stock attention",
+)
 
 
 def tiny(architecture="llama", attention="eager", **changes):

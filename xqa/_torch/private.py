@@ -1,16 +1,20 @@
 """Every private name of torch's that xqa uses, so that a new torch can break only this file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
-assert_async = torch._assert_async
 has_amx = torch.cpu._is_amx_tile_supported
 has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
 has_storage = torch._C._has_storage
@@ -19,6 +23,8 @@ no_torch_function = torch._C._disabled_torch_function_impl
 pytree = _pytree
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction
+
+_linear_forward = torch.nn.Linear.forward
 
 
 def are_ops_observed() -> bool:
@@ -77,5 +83,26 @@ def writes_first_argument(op: Any) -> bool:
     return alias is not None and alias.is_write
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def is_only_a_product(layer: Any, inputs: Tensor) -> bool:
+    """Whether calling `layer` would multiply `inputs` by its `weight`, with nothing else done and nobody watching."""
+    if type(layer) is not torch.nn.Linear or layer.bias is not None or "forward" in vars(layer):
+        return False
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, _global_forward_hooks, _global_forward_pre_hooks
+    if any(hooks) or torch.is_autocast_enabled(inputs.device.type) or layer.weight.dtype != inputs.dtype:
+        return False
+    if torch.compiler.is_compiling():
+        return type(layer.weight) in (Tensor, torch.nn.Parameter, FakeTensor)
+    is_watched = _is_torch_function_mode_enabled() and not is_default_device_the_only_mode()
+    is_patched = torch.nn.Linear.forward is not _linear_forward
+    return type(layer.weight) in (Tensor, torch.nn.Parameter) and not is_watched and not is_patched
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """For code that a tracer calls, but that must run as if eagerly and on real tensors."""
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, False
+    try:
+        with _disable_current_modes(), without_torch_function():
+            yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling

@@ -5,15 +5,16 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("xqa.integrations.transformers needs: pip install 'transformers>=5.17'") from error
 
-from . import _export, _loading  # noqa: F401  (they register with torch and with transformers)
+from . import _export  # noqa: F401  (it registers with torch)
 from ._cache import XQACache
 from ._report import Report
-from ._rules import LayerRule, Verdict, can_replace_layer, register_rule
+from ._rules import LayerRule, Step, Verdict, can_replace_layer, register_rule
 from ._switch import disable, enable, report_of
 
 __all__ = [
     "LayerRule",
     "Report",
+    "Step",
     "Verdict",
     "XQACache",
     "can_replace_layer",

@@ -6,30 +6,41 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.integrations.eager_paged import eager_paged_attention_forward
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_torchdynamo_exporting
 
 import xqa
 from xqa._torch.private import has_amx, has_amx_for_fp16
 
-from . import _masks
 from ._batching import SCHEDULER_KEYWORDS, Packed
-from ._latent import Latent, swapped
-from ._lazy import Place, dense, source_of
-from ._masks import Visibility
+from ._kernels import MAX_DRAFTS, kernel_obstacle
+from ._latent import Latent
+from ._lazy import attend, dense, source_of
+from ._masks import MASK_TYPES, VISIBILITY, joined, mask_for_stock, mask_options
 from ._report import Report, note
-from ._rules import READABLE_IMPLEMENTATIONS, LayerRule, is_cross_attention
-from ._store import Stored
+from ._rules import (
+    DEFAULT_RULE,
+    OFF_WHEN_FALSE,
+    SERVED_IMPLEMENTATIONS,
+    LayerRule,
+    Step,
+    eager_attention,
+    known_keywords,
+)
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
+Options = dict[str, Any]
 
 NAME = "xqa"
-_MAX_DRAFTS = 64  # with more queries a call is a prefill, which is bound by arithmetic and not by memory
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OWN_FUNCTIONS = {"sdpa": sdpa_attention_forward, "paged|eager": eager_paged_attention_forward}
+_POSITIONAL = ("dropout", "scaling", "is_causal", "position_bias")  # what follows the mask in SDPA's function
+_SAME_RESULT = {"impl", "kernel_type", "check", "batch_invariant"}
 _IS_RECENT_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-_SDPA_HAS_AMX = {torch.float16: has_amx_for_fp16(), torch.bfloat16: has_amx()}  # then it is at least level with xqa
-_FASTER_AT_PREFILL = tuple(dtype for dtype in _DTYPES if _IS_RECENT_X86 and not _SDPA_HAS_AMX.get(dtype))
+_SDPA_HAS_AMX = {torch.float32: False, torch.float16: has_amx_for_fp16(), torch.bfloat16: has_amx()}
+_FASTER_AT_PREFILL = tuple(dtype for dtype, is_level in _SDPA_HAS_AMX.items() if _IS_RECENT_X86 and not is_level)
 
 
 class SwitchedConfig:
@@ -38,15 +49,15 @@ class SwitchedConfig:
     The model keeps the real one, so it builds its usual masks and its other layers see no change.
     """
 
-    def __init__(
-        self, stock: PreTrainedConfig, rule: LayerRule, eager: Callable[..., Any] | None, impl: Impl, report: Report
-    ) -> None:
-        self.stock, self.rule, self.eager, self.impl, self.report = stock, rule, eager, impl, report
+    def __init__(self, stock: PreTrainedConfig, rule: LayerRule, home: str, impl: Impl, report: Report) -> None:
+        self.stock, self.rule, self.home, self.impl, self.report = stock, rule, home, impl, report
+        self.sees_steps = type(rule).step_options is not LayerRule.step_options
+        self.may_add_options = self.sees_steps or type(rule).options is not LayerRule.options
 
     @property
     def _attn_implementation(self) -> str:
         name = self.stock._attn_implementation
-        return NAME if name in READABLE_IMPLEMENTATIONS else name
+        return NAME if name in SERVED_IMPLEMENTATIONS else name
 
     def __getattr__(self, name: str) -> Any:
         if name == "stock" or name.startswith("__"):  # copy and pickle probe an empty instance
@@ -54,148 +65,183 @@ class SwitchedConfig:
         return getattr(self.stock, name)
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+def attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    config = module.config
-    if not isinstance(config, SwitchedConfig):
-        raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
-
-    is_prefill = _is_prefill(query.shape[2], key.shape[2], attention_mask)
-    result = _serve(module, config, query, key, value, attention_mask, kwargs, is_prefill)
-    if not isinstance(result, str):
-        note(config.report, None)
-        return result, None
-
-    note(config.report, result, expected=is_prefill or module.training)
-    stock = ALL_ATTENTION_FUNCTIONS.get(config.stock._attn_implementation, config.eager)
-    return stock(module, query, dense(key), dense(value), attention_mask, **kwargs)
+    if args:
+        kwargs |= dict(zip(_POSITIONAL, args, strict=False))
+    call = _Call(module, query, key, value, attention_mask, kwargs)
+    result = call.serve()
+    if isinstance(result, str):
+        note(call.config.report, result, expected=call.is_prefill or module.training)
+        return call.pass_on(result)
+    note(call.config.report, None)
+    return result, None
 
 
-def _serve(
-    module: nn.Module,
-    config: SwitchedConfig,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    kwargs: dict[str, Any],
-    is_prefill: bool,
-) -> Tensor | str:
-    """The output, `[batch, queries, heads, dim]`, or why xqa does not give it."""
-    source = source_of(key, value)
-    latent = source if isinstance(source, Latent) else None
-    source = source if latent is None else source_of(latent.latent, latent.rotary)
-    if is_prefill and not isinstance(source, Packed):
-        if not _is_faster_at_prefill(query, mask) or kwargs.get("indices") is not None:
+class _Call:
+    """What a layer has handed to its attention function."""
+
+    def __init__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> None:
+        self.layer, self.query, self.key, self.value, self.mask = layer, query, key, value, mask
+        self.config, self.given, self.kwargs = layer.config, kwargs, kwargs
+        if not isinstance(self.config, SwitchedConfig):
+            raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
+        self.implementation = self.config.stock._attn_implementation
+        self.is_prefill = _is_prefill(query.shape[2], key.shape[2], mask)
+
+        self.source = source = source_of(key, value)
+        self.latent = source if isinstance(source, Latent) else None
+        stored = source if self.latent is None else source_of(self.latent.latent, self.latent.rotary)
+        self.packed = stored if isinstance(stored, Packed) and stored.stands_for(mask, kwargs) else None
+        if isinstance(stored, Packed):
+            self.kwargs = {name: setting for name, setting in kwargs.items() if name not in SCHEDULER_KEYWORDS}
+        if self.implementation == "sdpa" and "softcap" in kwargs:  # which stock's SDPA never applies
+            self.kwargs = self.kwargs | {"softcap": None}
+
+    def serve(self) -> Tensor | str:
+        """The output, `[batch, queries, heads, dim]`, or why xqa does not give it."""
+        options = self.config.rule.options(self.layer, self.kwargs)
+        if options is None:
+            unknown = [name for name in self.kwargs if name not in known_keywords(self.kwargs)]
+            return f"the layer's rule does not take {unknown[0]}" if unknown else "the layer's rule leaves the call"
+        added = self.config.may_add_options and (self.config.sees_steps or bool(self._added(options)))
+        if self.is_prefill and not (added or self.packed or self._is_faster_at_prefill(options)):
             return "prefill"
-        if latent is not None:  # expanded keys take a third of the arithmetic
-            latent = source = None
-    if latent is not None:
-        key, value = latent.latent, latent.rotary
-    if isinstance(source, Packed):
-        kwargs = {name: setting for name, setting in kwargs.items() if name not in SCHEDULER_KEYWORDS}
+        obstacle = self._obstacle(options)
+        if obstacle:
+            return obstacle
 
-    options = config.rule.options(module, kwargs)
-    if options is None or getattr(config.stock, "output_attentions", False):
-        return f"dropout, attention weights or an argument unknown to the layer's rule, among {', '.join(kwargs)}"
-    place = source.place() if isinstance(source, (Stored, Packed)) else Place({"k": dense(key), "v": dense(value)})
-    obstacle = _obstacle(query, key, value, place, options, config.impl)
-    if obstacle or (latent is not None and place.mean is not None):
-        return obstacle or "the cache has taken the mean out of latents"
+        q, options = self.query.transpose(1, 2), self._with_tokens(options, added)
+        if self.latent is not None and (self.packed or not self.is_prefill):  # expanded, a third of the arithmetic
+            rotary, plain = self.latent.queries(q)
+            scaled = {"scale": q.shape[3] ** -0.5} | options | {"qv": plain}
+            out = self._attend(rotary, self.latent.rotary, self.latent.latent, scaled)
+            if not isinstance(out, str):
+                return self.latent.output(out)
+            if self.packed:
+                return out
+        return self._attend(q, self.key, self.value, options)
 
-    q = query.transpose(1, 2)
-    readings: tuple[Visibility, ...] | str
-    if isinstance(source, Packed):
-        q, readings = q[0], (source.visibility,)
-    elif "token_indices" in options:  # the mask was made from them
-        listed = {"token_indices": options.pop("token_indices").contiguous()}
-        readings = (_masks.whole(len(q), key.shape[2], False, q.device) | listed,)
-    else:
-        readings = _read_mask(module, config.stock, query, key.shape[2], mask, kwargs)
-    if isinstance(readings, str):
-        return readings
+    def pass_on(self, cause: str) -> tuple[Tensor, Tensor | None]:
+        """Runs stock attention, with whatever the layer's rule adds to the call."""
+        stock, key, value = self._stock_function(), dense(self.key), dense(self.value)
+        if not self.config.may_add_options:
+            return stock(self.layer, self.query, key, value, self.mask, **self.given)
 
-    options = {"impl": config.impl} | options
-    if latent is not None:
-        q, options["qv"] = latent.queries(q)
-        place = swapped(place)
-    out = _attend(q, place, _masks.shifted(readings[0], place.first) | options)
-    for reading in readings[1:]:
-        out = out + _attend(q, place, _masks.shifted(reading, place.first) | options)
-    out = out if latent is None else latent.output(out)
-    return out[None] if isinstance(source, Packed) else out
+        rule, mask, kwargs, known = self.config.rule, self.mask, self.given, known_keywords(self.kwargs)
+        options = rule.options(self.layer, self.kwargs) or rule.options(self.layer, known) or {}
+        added, options = self._added(options), self._with_tokens(options, True)
+        if self.config.sees_steps and not self.packed:
+            added |= rule.step_options(self.layer, _step(self.query.transpose(1, 2), key, value, options))
+        if "scale" in added:
+            kwargs = kwargs | {"scaling": added.pop("scale")}
+        if added.keys() & {"mask", *VISIBILITY} and not self.packed:
+            mask = mask_for_stock(mask, self.query, key.shape[2], options | added, added.get("mask"))
+            added = {name: None for name in added if name not in {"mask", *VISIBILITY}}
+
+        # A rule may only be describing what stock attention does with a keyword or in a function of the model's own.
+        has_own_function = self.implementation == "eager" and not self.config.home.startswith("transformers.")
+        may_describe = has_own_function or bool(self.kwargs.keys() - known.keys() - OFF_WHEN_FALSE)
+        if added.keys() - _SAME_RESULT and not may_describe:
+            lost = min(added.keys() - _SAME_RESULT)
+            raise RuntimeError(f"stock attention cannot apply the rule's {lost}, but must take this call: {cause}")
+        return stock(self.layer, self.query, key, value, mask, **kwargs)
+
+    def _added(self, options: Options) -> Options:
+        """What the layer's rule asks for beyond the call's own arguments."""
+        usual = DEFAULT_RULE.options(self.layer, known_keywords(self.kwargs)) or {}
+        return {name: setting for name, setting in options.items() if setting is not usual.get(name)}
+
+    def _is_faster_at_prefill(self, options: Options) -> bool:
+        """Where that has been measured."""
+        is_long = self.query.shape[2] > MAX_DRAFTS and "token_indices" not in options
+        return is_long and self.query.is_cpu and self.query.dtype in _FASTER_AT_PREFILL
+
+    def _obstacle(self, options: Options) -> str | None:
+        query, key, value, masks = self.query, self.key, self.value, (self.mask, self.kwargs.get("position_bias"))
+        if self.implementation == "eager" and getattr(self.config.stock, "output_attentions", False):
+            return "the config asks for output_attentions"
+        if _is_replaced(self.implementation, self.config.home):
+            return f"transformers' {self.implementation!r} function has been wrapped or replaced, and xqa's has not"
+        if not query.dtype == key.dtype == value.dtype:
+            return f"queries, keys and values are {query.dtype}, {key.dtype} and {value.dtype}"
+        if torch.is_grad_enabled() and any(
+            getattr(tensor, "requires_grad", False) for tensor in (query, key, value, *masks, *options.values())
+        ):
+            return "gradients are needed; use torch.no_grad()"
+        if key.shape[0] != query.shape[0] or key.stride(3) != 1 or value.stride(3) != 1 or query.stride(3) != 1:
+            return "the model broadcasts or rearranges its queries, keys or values"
+        for mask in masks:
+            if mask is not None and (mask.shape[3:] != key.shape[2:3] or mask.dtype not in MASK_TYPES):
+                return "the mask is not a bool or float [batch, heads, queries, keys]"
+        if self._is_causal_without_mask() and query.shape[2] > key.shape[2]:
+            return "causal queries outnumber the keys"
+        return None
+
+    def _is_causal_without_mask(self) -> bool:
+        """Only SDPA is, and from the first key: a static cache's spare slots come last."""
+        if self.mask is not None or self.query.shape[2] == 1 or self.implementation != "sdpa":
+            return False
+        asked = self.kwargs.get("is_causal")
+        return getattr(self.layer, "is_causal", True) if asked is None else asked
+
+    def _with_tokens(self, options: Options, needs_positions: bool) -> Options:
+        """Adds what each query sees."""
+        if self.packed:
+            return {"impl": self.config.impl} | self.packed.narrowed(options)
+        seen = mask_options(self.mask, self.kwargs.get("position_bias"), self.query, needs_positions)
+        if self._is_causal_without_mask():
+            batch, _, queries, _ = self.query.shape
+            seen |= {"causal": True, "seq_lens": torch.full((batch,), queries, device=self.query.device)}
+        return _merged({"impl": self.config.impl} | seen, options)
+
+    def _attend(self, q: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | str:
+        obstacle = kernel_obstacle(q, key, value, options, getattr(self.source, "formats", None))
+        if obstacle:
+            return obstacle
+        if self.packed:
+            step = self.packed.step(q, options, is_latent=key is not self.key)
+            more = self.config.rule.step_options(self.layer, step)
+            return xqa.decode_attention(step.q, step.kv, step.seq_lens, **step.options | more)[None]
+        if self.config.sees_steps:
+            options = _merged(options, self.config.rule.step_options(self.layer, _step(q, key, value, options)))
+        return attend(q, key, value, **options)
+
+    def _stock_function(self) -> Callable[..., Any]:
+        if self.implementation == "eager":
+            return eager_attention(self.config.home)  # type: ignore[return-value]
+        has_passed_a_wrapper = ALL_ATTENTION_FUNCTIONS[NAME] is not attention
+        return (_OWN_FUNCTIONS if has_passed_a_wrapper else ALL_ATTENTION_FUNCTIONS)[self.implementation]
+
+
+def _merged(options: Options, more: Options) -> Options:
+    """A rule's mask narrows the model's."""
+    if "mask" in options and "mask" in more:
+        return options | more | {"mask": joined(options["mask"], more["mask"])}
+    return options | more
+
+
+def _step(q: Tensor, key: Tensor, value: Tensor, options: Options) -> Step:
+    options = {"seq_lens": torch.full((len(q),), key.shape[2], device=q.device)} | options
+    kv = xqa.KVLinearBuffer(dense(key).detach(), dense(value).detach(), layout="HND")
+    return Step(q.detach(), kv, options.pop("seq_lens"), options)
 
 
 def _is_prefill(queries: int, keys: int, mask: Tensor | None) -> bool:
-    if is_torchdynamo_exporting():  # a comparison would narrow the range of a dynamic length
-        return statically_known_true(queries > _MAX_DRAFTS)
-    # Dynamo makes a constant of a branch, but not of a comparison.
-    return True if queries > _MAX_DRAFTS or (queries > 1 and (queries >= keys or mask is None)) else False  # noqa: SIM210
-
-
-def _is_faster_at_prefill(query: Tensor, mask: Tensor | None) -> bool:
-    """Where that has been measured. A graph would read the mask again for each layer."""
-    if not query.is_cpu or query.shape[2] <= _MAX_DRAFTS or (mask is not None and torch.compiler.is_compiling()):
+    if queries == 1:
         return False
-    return query.dtype in _FASTER_AT_PREFILL
+    if is_torchdynamo_exporting():  # a comparison would narrow the range of a dynamic length
+        return statically_known_true(queries > MAX_DRAFTS)
+    # Dynamo makes a constant of a branch, but not of a comparison.
+    return True if queries > MAX_DRAFTS or queries >= keys or mask is None else False  # noqa: SIM210
 
 
-def _obstacle(
-    query: Tensor, key: Tensor, value: Tensor, place: Place, options: dict[str, Any], impl: Impl
-) -> str | None:
-    if not (query.is_cpu or query.is_cuda):
-        return f"xqa has no kernels for {query.device.type} devices"
-    if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype):
-        return f"queries, keys and values are {query.dtype}, {key.dtype} and {value.dtype}"
-    if query.is_cuda and query.dtype == torch.float32 and impl == "auto":
-        return "the CUDA kernels take 16-bit queries"
-    if query.is_cuda and (key.shape[3] % 8 or value.shape[3] % 8) and impl == "auto":
-        return "the CUDA kernels take head dims in multiples of 8"
-    if torch.is_grad_enabled() and any(
-        getattr(tensor, "requires_grad", False) for tensor in (query, key, value, *options.values())
-    ):
-        return "gradients are needed; use torch.no_grad()"
-    if place.tensors["k"].stride(3) != 1 or place.tensors["v"].stride(3) != 1:
-        return "the model rearranges its keys or values"
-    if place.mean is not None and options.get("softcap") is not None:
-        return "softcap sees the mean that the cache has taken out of the keys"
-    if "token_indices" in options and options["token_indices"].dim() != 3:
-        return "each head has its own sparse tokens"
-    return None
-
-
-def _read_mask(
-    module: nn.Module, config: PreTrainedConfig, query: Tensor, keys: int, mask: Tensor | None, kwargs: dict[str, Any]
-) -> tuple[Visibility, ...] | str:
-    """The readings whose outputs add up to attention under the mask, or why there are none."""
-    batch, _, queries, _ = query.shape
-    causal = not is_cross_attention(module)
-    if mask is None:
-        # Without a mask only SDPA is causal, and from the first key: a static cache's spare slots come last.
-        asked = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-        if queries > 1 and asked and config._attn_implementation == "sdpa":
-            return (_masks.whole(batch, queries, True, query.device),) if queries <= keys else "prefill"
-        return (_masks.whole(batch, keys, queries == 1, query.device),)
-    if mask.shape[1:] != (1, queries, keys) or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        return "the mask is not [batch, 1, queries, keys]"
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _masks.read_in_graph(mask, batch, causal, kwargs.get("sliding_window"))
-    visibility = _masks.read_once(mask, batch, causal, config, module)
-    return "the mask has holes or a bias" if visibility is None else (visibility,)
-
-
-def _attend(q: Tensor, place: Place, options: dict[str, Any]) -> Tensor:
-    seq_lens = options.pop("seq_lens")
-    if place.mean is None or options.get("sinks") is None:
-        return xqa.decode_attention(q, place.kv(), seq_lens, **options)
-
-    # Taking the keys' mean out lowered each query's logits by one number, but not its sink: that joins afterwards.
-    sinks, scale = options.pop("sinks"), options.get("scale") or q.shape[3] ** -0.5
-    out, lse = xqa.decode_attention(q, place.kv(), seq_lens, return_lse=True, **options)
-    mean = place.mean.transpose(1, 2).repeat_interleave(q.shape[2] // place.mean.shape[1], dim=2)
-    lse = lse + scale * (q.float() * mean).sum(dim=3)
-    return (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype)
-
-
-AttentionInterface.register(NAME, _attention)
+@torch.compiler.assume_constant_result
+def _is_replaced(implementation: str, home: str) -> bool:
+    """Whether stock attention would run somebody's code that this call has not met. Libraries wrap every name."""
+    if implementation == "eager":
+        author = getattr(eager_attention(home), "__globals__", {}).get("__name__", "")
+        return home.startswith("transformers.") and not author.startswith("transformers.")
+    functions = ALL_ATTENTION_FUNCTIONS
+    return functions[implementation] is not _OWN_FUNCTIONS[implementation] and functions[NAME] is attention

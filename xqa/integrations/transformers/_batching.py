@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
 
-from ._lazy import Part, Place, lazy
+import xqa
+
+from ._lazy import Part, lazy
+from ._rules import Step
 
 # What the scheduler passes to every attention call, all of which `Packed` stands for.
 SCHEDULER_KEYWORDS = {
@@ -23,31 +26,51 @@ class Packed(NamedTuple):
     page_size: int
     table: Tensor
     visibility: dict[str, Any]
+    masks: tuple[Any, ...]  # the scheduler's, one for each type of layer
 
     def dense(self, part: Part) -> Tensor:
         pool = self.pools[0 if part == "k" else 1]
         return (pool if self.rows is None else pool[self.rows]).transpose(0, 1)[None]
 
-    def place(self) -> Place:
+    def stands_for(self, mask: Tensor | None, kwargs: dict[str, Any]) -> bool:
+        """Whether `visibility` says all: the layer has kept the scheduler's mask, and adds nothing to it."""
+        return any(mask is each for each in self.masks) and kwargs.get("position_bias") is None
+
+    def narrowed(self, options: dict[str, Any]) -> dict[str, Any]:
+        windows = [each["window"] for each in (self.visibility, options) if each.get("window")]
+        return self.visibility | options | {"window": min(windows, default=None)}
+
+    def step(self, q: Tensor, options: dict[str, Any], is_latent: bool) -> Step:
+        """transformers keeps latents as keys and their rotary keys as values. To xqa they are the other way round."""
         pages = min(map(len, self.pools)) // self.page_size
-        k, v = (pool[: pages * self.page_size].unflatten(0, (pages, -1)).transpose(1, 2) for pool in self.pools)
-        return Place({"k": k, "v": v}, self.table)
+        k, v = (pool[: pages * self.page_size].unflatten(0, (pages, -1)) for pool in self.pools)
+        if is_latent:
+            k, v, options = v, k, options | {"qv": options["qv"][0]}
+        return Step(q[0], xqa.KVBlockArray(k, v, self.table, layout="NHD"), options.pop("seq_lens"), options)
 
 
-class InPlacePagedCache(PagedAttentionCache):
+def in_place(cache: Any, mask: Any) -> "_InPlacePagedCache | None":
+    """What to pass in place of this cache, if it is that of `generate_batch`. Older ones are laid out otherwise."""
+    if type(cache) is not PagedAttentionCache or torch.compiler.is_compiling():
+        return None
+    return _InPlacePagedCache(cache, mask) if hasattr(cache, "layer_to_allocator") else None
+
+
+class _InPlacePagedCache(PagedAttentionCache):
     """A `PagedAttentionCache` as one forward pass sees it."""
 
-    def __init__(self, stock: PagedAttentionCache) -> None:
+    def __init__(self, stock: PagedAttentionCache, mask: Any) -> None:
         self.__dict__.update(vars(stock))
         self._tables: dict[int, Tensor] = {}
+        self._masks = tuple(mask.values()) if isinstance(mask, dict) else (mask,)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         allocator, indices = self.layer_to_allocator[layer_idx], kwargs["read_index"]
         index, pools = indices[allocator.index], _pools(allocator, layer_idx)
-        in_place = pools is not None and len(index) > 0
-        if in_place:
+        is_pooled = pools is not None and len(index) > 0
+        if is_pooled:
             kwargs["read_index"] = [each[:0] for each in indices]  # stock then writes, and gathers nothing
         keys, values = super().update(key_states, value_states, layer_idx, kwargs=kwargs)
         kwargs["read_index"] = indices
@@ -58,15 +81,16 @@ class InPlacePagedCache(PagedAttentionCache):
             "max_q_len": kwargs["max_length_q"],
             "window": getattr(allocator, "sliding_window", None),
         }
-        if pools is not None and in_place:
+        if pools is not None and is_pooled:
             table = self._table(allocator, index, starts, kwargs["max_length_k"])
-            source = Packed(pools, index, allocator.tokens_per_page, table, visibility | {"seq_lens": ends - starts})
+            visibility["seq_lens"] = ends - starts
+            source = Packed(pools, index, allocator.tokens_per_page, table, visibility, self._masks)
         else:  # the requests lie end to end, in one page
             states = keys[0].transpose(0, 1), values[0].transpose(0, 1)
             visibility |= {"seq_starts": starts, "seq_lens": ends}
-            source = Packed(states, None, keys.shape[2], torch.zeros_like(ends)[:, None], visibility)
+            source = Packed(states, None, keys.shape[2], torch.zeros_like(ends)[:, None], visibility, self._masks)
 
-        tokens = len(index) if in_place else keys.shape[2]
+        tokens = len(index) if is_pooled else keys.shape[2]
         return (
             lazy(source, "k", (1, keys.shape[1], tokens, keys.shape[3]), keys.dtype, keys.device),
             lazy(source, "v", (1, values.shape[1], tokens, values.shape[3]), values.dtype, values.device),

@@ -1,24 +1,31 @@
 """Attention on DeepSeek's latent cache, which stock transformers expands to every head's keys and values each step."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from xqa._torch.private import has_hooks
+from xqa._torch.private import is_only_a_product
 
-from ._lazy import Part, Place, dense, lazy
-
-# What DeepSeek-V3's method, and each copy of it, refers to. One that does anything more is left to run.
-_NAMES_IN_EXPAND_KV = {
-    *("kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
-    *("torch", "shape", "view", "transpose", "split", "expand", "new_empty", "copy_"),
-}
+from ._lazy import Part, dense, lazy
 
 
-def has_latent_cache(layer: nn.Module) -> bool:
-    code = getattr(getattr(type(layer), "expand_kv", None), "__code__", None)
-    return code is not None and set(code.co_names) == _NAMES_IN_EXPAND_KV
+def has_latent_cache(layer: Any) -> bool:
+    """Whether the layer's `expand_kv` does just what `Latent` folds, which a tiny example shows."""
+    if not hasattr(type(layer), "expand_kv") or "expand_kv" in vars(layer):
+        return False
+    numbers = torch.arange(-16.0, 16.0, dtype=torch.float32, device="cpu")
+    latent, rotary, projected = numbers[:6].view(1, 1, 2, 3), numbers[6:10].view(1, 1, 2, 2), numbers[12:].view(2, 10)
+    example = SimpleNamespace(qk_nope_head_dim=2, qk_rope_head_dim=2, v_head_dim=3)
+    example.kv_b_proj = lambda given: projected[None, None].clone() if torch.equal(given, latent) else None
+    try:
+        keys, values = type(layer).expand_kv(example, latent.clone(), rotary.clone())
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # it needs more of a layer than folding knows of
+        return False
+    heads = projected.view(1, 2, 2, 5).transpose(1, 2)
+    expected = torch.cat([heads[..., :2], rotary.expand(1, 2, 2, 2)], dim=3)
+    return torch.equal(keys, expected) and torch.equal(values, heads[..., 2:])
 
 
 class LazyExpansion:
@@ -30,19 +37,14 @@ class LazyExpansion:
     def __call__(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
         layer: Any = self.layer
         source = Latent(layer, latent, rotary)
-        if torch.is_grad_enabled() or not _is_a_matrix(layer.kv_b_proj) or rotary.shape[3] == 0:
+        # An adapter, a quantised or offloaded weight, a hook or autocast does more than can be folded.
+        if torch.is_grad_enabled() or not is_only_a_product(layer.kv_b_proj, latent) or rotary.shape[3] == 0:
             return source.dense("k"), source.dense("v")
-        shape = (latent.shape[0], source.heads, latent.shape[2])
+        shape = (latent.shape[0], layer.kv_b_proj.out_features // source.head_width, latent.shape[2])
         return (
             lazy(source, "k", (*shape, layer.qk_nope_head_dim + rotary.shape[3]), latent.dtype, latent.device),
             lazy(source, "v", (*shape, layer.v_head_dim), latent.dtype, latent.device),
         )
-
-
-def _is_a_matrix(projection: nn.Module) -> bool:
-    """An adapter, a quantised or offloaded weight, or a hook does more than can be folded into the queries."""
-    is_wrapped = "forward" in vars(projection) or has_hooks(projection)
-    return type(projection) is nn.Linear and projection.bias is None and not is_wrapped
 
 
 class Latent:
@@ -50,7 +52,7 @@ class Latent:
 
     def __init__(self, layer: Any, latent: Tensor, rotary: Tensor) -> None:
         self.layer, self.latent, self.rotary = layer, latent, rotary
-        self.heads = layer.kv_b_proj.out_features // (layer.qk_nope_head_dim + layer.v_head_dim)
+        self.head_width = layer.qk_nope_head_dim + layer.v_head_dim
         self._expanded: tuple[Tensor, Tensor] | None = None
 
     def dense(self, part: Part) -> Tensor:
@@ -67,10 +69,4 @@ class Latent:
         return torch.einsum("...hl,hdl->...hd", out, self._weight()[:, self.layer.qk_nope_head_dim :])
 
     def _weight(self) -> Tensor:
-        return self.layer.kv_b_proj.weight.unflatten(0, (self.heads, -1))
-
-
-def swapped(place: Place) -> Place:
-    """transformers keeps the latents as keys and the rotary keys as values. To xqa they are the other way round."""
-    other = {"k": "v", "v": "k"}
-    return Place({other[name[0]] + name[1:]: each for name, each in place.tensors.items()}, place.table, place.first)
+        return self.layer.kv_b_proj.weight.unflatten(0, (-1, self.head_width))

@@ -1,21 +1,32 @@
 """Which attention layers xqa can replace, and what their arguments mean to it."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, masking_utils
 
-# Their masks spell out every visible token, so they can be read and checked.
-READABLE_IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
+import xqa
+
+# Their masks spell out every visible token, so they can be passed on.
+SERVED_IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
 
 _OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks", "indices": "token_indices"}
-_ALREADY_IN_THE_MASK = {"sliding_window", "is_causal", "position_ids", "cache_position", "token_type_ids"}
+_IN_THE_MASK = {"sliding_window", "is_causal", "position_bias", "block_indices", "cache_position", "token_type_ids"}
 _NOT_ABOUT_ATTENTION = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"}
-_PASSED_THROUGH = _ALREADY_IN_THE_MASK | _NOT_ABOUT_ATTENTION
-_OFF_WHEN_FALSE = {"dropout", "output_attentions"}
+_PASSED_THROUGH = _IN_THE_MASK | _NOT_ABOUT_ATTENTION | {"position_ids"}
+OFF_WHEN_FALSE = {"dropout", "output_attentions"}
+
+# Layers whose `is_causal` is missing or misleading.
+_ROLES = {
+    "DogeAttention": "causal self-attention",
+    "MllamaTextCrossAttention": "cross attention",
+    "Phi4MultimodalAudioAttention": None,
+    "Phi4MultimodalVisionAttention": None,
+}
 
 
 @dataclass(frozen=True)
@@ -29,38 +40,46 @@ class Verdict:
         return self.replace
 
 
+class Step(NamedTuple):
+    """One attention call, as `xqa.decode_attention(step.q, step.kv, step.seq_lens, **step.options)` would make it."""
+
+    q: Tensor
+    kv: xqa.KVLinearBuffer | xqa.KVBlockArray
+    seq_lens: Tensor
+    options: dict[str, Any]
+
+
 class LayerRule:
     """The rule for ordinary decoder layers. Subclass it and `register_rule` it to teach xqa about others."""
 
     def can_replace_layer(self, layer: nn.Module, model: PreTrainedModel) -> Verdict | None:
         """A verdict on `layer` of `model`, or None to leave it to the rules registered earlier."""
-        if not getattr(layer, "is_causal", False) and not is_cross_attention(layer):
+        role = _role(layer)
+        if role is None:
             return Verdict(False, "it is neither causal nor a decoder's cross attention")
         if not (model._supports_sdpa or model._supports_attention_backend):
             return Verdict(False, "its model has attention arithmetic of its own")
-        if hasattr(layer, "indexer") and "build_attention_mask_from_topk" not in _globals_of_forward(layer):
-            return Verdict(False, "it chooses sparse tokens in a way of its own")
-        if "position_bias" in _local_names_of_forward(layer):
-            return Verdict(False, "it adds a learned position bias to its logits")
-        head_dim = getattr(layer, "head_dim", None)
-        if isinstance(head_dim, int) and (head_dim > 512 or (head_dim % 8 and model.device.type == "cuda")):
-            return Verdict(False, f"xqa has no {model.device.type} kernel for its head dim, {head_dim}")
-        return Verdict(True, "cross attention" if is_cross_attention(layer) else "causal self-attention")
+        if hasattr(layer, "indexer") and not hasattr(masking_utils, "build_attention_mask_from_topk"):
+            return Verdict(False, "this version of transformers puts its sparse tokens in the mask only for stock")
+        return Verdict(True, role)
 
     def options(self, layer: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Turns one call's keywords into those of `xqa.decode_attention`; None leaves the call to stock attention."""
         options = {}
         for name, value in kwargs.items():
-            if value is None or name in _PASSED_THROUGH:
-                continue
-            if name in _OPTION_NAMES:
-                options[_OPTION_NAMES[name]] = value
-            elif name not in _OFF_WHEN_FALSE or value:
+            if not _is_known(name, value):
                 return None
+            if value is not None and name in _OPTION_NAMES:
+                options[_OPTION_NAMES[name]] = value
         return options
 
+    def step_options(self, layer: nn.Module, step: Step) -> dict[str, Any]:
+        """Further options that depend on the call's queries and cache, such as `token_indices` for each KV head."""
+        return {}
 
-_rules = [LayerRule()]
+
+DEFAULT_RULE = LayerRule()
+_rules = [DEFAULT_RULE]
 
 
 def register_rule(rule: type[LayerRule]) -> type[LayerRule]:
@@ -76,47 +95,40 @@ def can_replace_layer(layer: nn.Module, model: PreTrainedModel) -> Verdict:
     return judge(layer, model)[0]
 
 
-def judge(layer: nn.Module, model: PreTrainedModel) -> tuple[Verdict, LayerRule]:
+def judge(layer: Any, model: PreTrainedModel) -> tuple[Verdict, LayerRule]:
     """The verdict, and the rule that gave it."""
-    obstacle = _obstacle(layer)
-    if obstacle:
-        return Verdict(False, obstacle), _rules[-1]
+    if not hasattr(layer, "config") or eager_attention(home_of(layer)) is None:
+        return Verdict(False, "it does not go through transformers' attention interface"), DEFAULT_RULE
+    implementation = getattr(layer.config, "stock", layer.config)._attn_implementation
+    if implementation not in SERVED_IMPLEMENTATIONS:
+        advice = "load the model with attn_implementation='sdpa' or 'eager'"
+        return Verdict(False, f"it runs on {implementation!r}; {advice}"), DEFAULT_RULE
     verdicts = ((rule.can_replace_layer(layer, model), rule) for rule in _rules)
     return next((verdict, rule) for verdict, rule in verdicts if verdict is not None)
 
 
-def _obstacle(layer: Any) -> str | None:
-    """What no rule can overcome."""
-    if not uses_attention_interface(layer) or not hasattr(layer, "config") or eager_attention(layer) is None:
-        return "it does not go through transformers' attention interface"
-    implementation = getattr(layer.config, "stock", layer.config)._attn_implementation
-    if implementation not in READABLE_IMPLEMENTATIONS:
-        return f"it runs on {implementation!r}; load the model with attn_implementation='sdpa' or 'eager'"
-    return None
+def known_keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a call's keywords that do not keep the default rule from serving it."""
+    return {name: value for name, value in kwargs.items() if _is_known(name, value)}
 
 
-def is_cross_attention(layer: nn.Module) -> bool:
-    marked = getattr(layer, "is_cross_attention", False)
-    return bool(marked or (getattr(layer, "is_decoder", False) and not getattr(layer, "is_causal", True)))
+def _is_known(name: str, value: Any) -> bool:
+    return value is None or name in _PASSED_THROUGH or name in _OPTION_NAMES or (name in OFF_WHEN_FALSE and not value)
 
 
-def uses_attention_interface(layer: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in _globals_of_forward(layer)
+def home_of(layer: nn.Module) -> str:
+    """The name of the Python module that defines the layer's `forward`."""
+    return getattr(inspect.unwrap(type(layer).forward), "__module__", "")
 
 
-def eager_attention(layer: nn.Module) -> Callable[..., Any] | None:
-    """Eager attention is not registered anywhere: each model's file has its own."""
-    named = _globals_of_forward(layer).items()
-    return next((value for name, value in named if name.endswith("eager_attention_forward")), None)
+def eager_attention(home: str) -> Callable[..., Any] | None:
+    """Eager attention is not registered anywhere: each file that uses the interface has its own."""
+    module = sys.modules.get(home)
+    return getattr(module, "eager_attention_forward", None) if hasattr(module, "ALL_ATTENTION_FUNCTIONS") else None
 
 
-def _globals_of_forward(layer: nn.Module) -> dict[str, Any]:
-    forward = inspect.unwrap(type(layer).forward)
-    if not inspect.isfunction(forward):
-        return {}
-    return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
-
-
-def _local_names_of_forward(layer: nn.Module) -> tuple[str, ...]:
-    forward = inspect.unwrap(type(layer).forward)
-    return forward.__code__.co_varnames if inspect.isfunction(forward) else ()
+def _role(layer: nn.Module) -> str | None:
+    is_causal = getattr(layer, "is_causal", None)
+    if getattr(layer, "is_cross_attention", False) or (getattr(layer, "is_decoder", False) and is_causal is False):
+        return "cross attention"
+    return _ROLES.get(type(layer).__name__, "causal self-attention" if is_causal else None)

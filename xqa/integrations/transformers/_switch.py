@@ -1,20 +1,21 @@
-"""Switching a model's layers to xqa and back."""
+"""Switching a model's layers to xqa and back. Whatever xqa patches in transformers or in a model is patched here."""
 
+import sys
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, get_args
 
-import torch
 from torch import nn
-from transformers import DynamicCache, PreTrainedModel
-from transformers.generation.continuous_batching import PagedAttentionCache
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from ._attention import Impl, SwitchedConfig
-from ._batching import InPlacePagedCache
+from ._attention import NAME, Impl, SwitchedConfig, attention
+from ._batching import in_place
+from ._cache import prepare
+from ._indexer import defer_keys
 from ._latent import LazyExpansion, has_latent_cache
-from ._layer import DEFAULT, adopt, can_adopt
 from ._report import Report, note
-from ._rules import READABLE_IMPLEMENTATIONS, eager_attention, judge, uses_attention_interface
+from ._rules import home_of, judge
 
 
 def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
@@ -29,13 +30,16 @@ def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
 
     disable(model)
     report = outermost._xqa_report = Report((name, verdict) for name, _, verdict, _ in judged)
-    for _, layer, verdict, rule in judged:
-        if verdict:
-            layer.config = SwitchedConfig(layer.config, rule, eager_attention(layer), impl, report)
-            if has_latent_cache(layer):
-                layer.expand_kv = LazyExpansion(layer)
-    if any(report.values()):
-        outermost._xqa_hook = outermost.register_forward_pre_hook(_BeforeForward(report), with_kwargs=True)
+    switched = [(layer, rule) for _, layer, verdict, rule in judged if verdict]
+    for layer, rule in switched:
+        layer.config = SwitchedConfig(layer.config, rule, home_of(layer), impl, report)
+        if has_latent_cache(layer):
+            layer.expand_kv = LazyExpansion(layer)
+        indexer = getattr(layer, "indexer", None)
+        if isinstance(indexer, nn.Module) and hasattr(sys.modules.get(home_of(indexer)), "select_indexer_tokens"):
+            _hook(indexer, partial(defer_keys, impl))
+    if switched:
+        _hook(outermost, partial(_before_forward, switched[-1][0].config))
     return report
 
 
@@ -70,9 +74,6 @@ def _outermost_model(model: nn.Module) -> PreTrainedModel:
 
 def _attention_layers(module: nn.Module, name: str, owner: PreTrainedModel) -> Iterator[tuple[str, Any, Any]]:
     """Each innermost attention layer, with its name and the model that it belongs to."""
-    if uses_attention_interface(module):
-        yield name, module, owner
-        return
     owner = module if isinstance(module, PreTrainedModel) else owner
     inner = [
         found
@@ -80,31 +81,88 @@ def _attention_layers(module: nn.Module, name: str, owner: PreTrainedModel) -> I
         for found in _attention_layers(child, f"{name}.{child_name}".lstrip("."), owner)
     ]
     yield from inner
-    if not inner and type(module).__name__.endswith("Attention"):
+    is_attention = hasattr(module, "is_causal") or type(module).__name__.endswith("Attention")
+    if is_attention and not inner and module is not owner:
         yield name, module, owner
 
 
-@dataclass
-class _BeforeForward:
+def _hook(module: Any, hook: Any) -> None:
+    module._xqa_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _before_forward(config: SwitchedConfig, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Has the cache of each forward pass written and read in place: copying it costs more than attending over it."""
-
-    report: Report
-
-    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        implementation = model.config.get_text_config(decoder=True)._attn_implementation
-        if implementation not in READABLE_IMPLEMENTATIONS:
-            note(self.report, f"the model has been switched to {implementation!r}", expected=False)
-            return None
-        if torch.compiler.is_compiling():
-            return None
-        keyword = "cache" if "cache" in kwargs else "past_key_values"
-        cache: Any = kwargs.get(keyword)
-        if type(cache) is PagedAttentionCache and hasattr(
-            cache, "layer_to_allocator"
-        ):  # older ones are laid out otherwise
-            return args, kwargs | {keyword: InPlacePagedCache(cache)}
-        cache = getattr(cache, "self_attention_cache", cache)
-        if type(cache) is DynamicCache and not cache.offloading:
-            for layer in filter(can_adopt, cache.layers):
-                adopt(layer, DEFAULT)
+    if config._attn_implementation != NAME:
+        note(config.report, f"the model has been switched to {config._attn_implementation!r}", expected=False)
         return None
+    keyword = "cache" if "cache" in kwargs else "past_key_values"
+    cache, mask = kwargs.get(keyword), kwargs.get("attention_mask")
+    prepare(cache, mask)
+    paged = in_place(cache, mask)
+    return None if paged is None else (args, kwargs | {keyword: paged})
+
+
+def _copy(name: str) -> str:
+    return name.encode().decode()
+
+
+# The name "xqa" cannot stay in a config: models build their masks by it, and `generate_batch` refuses a name that it
+# does not know. It gives way to the model's default, in a string of our own whose identity keeps the request. That
+# lasts through copies of the config, is never saved, and ends when another implementation is set.
+_REQUESTED = {name: _copy(name) for name in ("sdpa", "eager")}
+_stock_choice, _stock_post_init = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
+_stock_setter = PreTrainedModel.set_attn_implementation
+
+
+@wraps(_stock_choice)
+def _choose(model: Any, requested_attention: str | None, is_init_check: bool = False) -> str:
+    if requested_attention != NAME:
+        return _stock_choice(model, requested_attention, is_init_check)
+    default = _REQUESTED[_stock_choice(model, None, is_init_check)]
+    _forget_the_name(model.config)
+    model.config._attn_implementation_internal, model._xqa_was_named = default, True
+    if next(model.children(), None) is not None:  # it is already built
+        _enable_if_requested(model)
+    return default
+
+
+@wraps(_stock_post_init)
+def _post_init(model: Any) -> None:
+    _stock_post_init(model)
+    _enable_if_requested(model)  # a subclass may add layers and come here again
+
+
+@wraps(_stock_setter)
+def _set(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+    _stock_setter(model, attn_implementation, *args, **kwargs)
+    names = attn_implementation if isinstance(attn_implementation, dict) else {"": attn_implementation}
+    if NAME in names.values() or sys._getframe(1).f_globals["__name__"].startswith("transformers.generation"):
+        return  # `generate_batch` sets an implementation for its own use, and then the old one again
+    configs = [getattr(model.config, key, None) if key else model.config for key in names]
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and any(part.config is config for config in configs):
+            disable(part)
+            part.config._attn_implementation_internal = _copy(part.config._attn_implementation)
+
+
+def _forget_the_name(config: PreTrainedConfig) -> None:
+    """The parts of a composite model choose their own defaults, and are enabled with the whole."""
+    if config._attn_implementation == NAME:
+        config._attn_implementation_internal = None
+    for key in config.sub_configs:
+        if getattr(config, key, None) is not None:
+            _forget_the_name(getattr(config, key))
+
+
+def _enable_if_requested(model: PreTrainedModel) -> None:
+    name = model.config._attn_implementation
+    if name is not None and name is _REQUESTED.get(name):
+        report = enable(model)
+        if vars(model).pop("_xqa_was_named", False) and not any(report.values()):
+            warnings.warn(f"attn_implementation={NAME!r} has no effect: {report}", stacklevel=2)
+
+
+AttentionInterface.register(NAME, attention)
+PreTrainedModel.get_correct_attn_implementation = _choose
+PreTrainedModel.post_init = _post_init
+PreTrainedModel.set_attn_implementation = _set
