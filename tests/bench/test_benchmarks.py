@@ -3,19 +3,20 @@
 import argparse
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
+from support.docs import ROOT
 
 import xqa
 from xqa import _C, _cli
-from xqa._cli.bench import add_arguments, aims, command, contenders, floor, inputs, measure, report
+from xqa._cli.bench import add_arguments, aims, command, contenders, floor, inputs, measure, peers, report
 from xqa._cli.bench.entries import ENTRIES
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.peers.flashinfer import FLASHINFER_XQA
@@ -58,11 +59,15 @@ def shrunk(work):
     )
 
 
-def test_the_whole_grid_gives_tables_json_and_a_plot(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def small_grid(monkeypatch):
     for name, group in GROUPS.items():
         monkeypatch.setitem(GROUPS, name, [shrunk(work) for work in group])
     for name, work in WORKLOADS.items():
         monkeypatch.setitem(WORKLOADS, name, shrunk(work))
+
+
+def test_the_whole_grid_gives_tables_json_and_a_plot(small_grid, tmp_path, capsys):
     results = results_of(tmp_path)
     assert [result["workload"]["name"] for result in results] == list(WORKLOADS)
     for result, work in zip(results, WORKLOADS.values(), strict=True):
@@ -159,7 +164,7 @@ def test_flags_that_cannot_take_effect_are_refused(flags, tmp_path, capsys):
 def test_it_runs_under_its_other_name(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmarks", "--length", "0"])
     with pytest.raises(SystemExit):
-        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks"), run_name="__main__")
+        runpy.run_path(str(ROOT / "benchmarks"), run_name="__main__")
     assert "xqa bench: error: argument --length: must be at least 1" in capsys.readouterr().err
 
 
@@ -339,3 +344,17 @@ def test_a_gpu_gets_rows_for_the_kernel_types_that_it_has(capability, flags, cou
     chosen = command.choose_contenders(parser.parse_args([*flags.split(), "--no-peers"]), torch.device("cuda"), BF16)
     chosen = [each for each in chosen if each.enters(WORKLOADS["mla-16"])]
     assert (len({each.name for each in chosen}), chosen[-1].variant) == (count, last)
+
+
+def test_one_command_fills_every_table_of_the_manual(small_grid, tmp_path, monkeypatch):
+    main = runpy.run_path(str(ROOT / "benchmarks/figures.py"))["main"]
+    before, page = (ROOT / "docs/performance.md").read_text(), tmp_path / "page.md"
+    page.write_text(re.sub(r"(-->\n)(\|.*\n)*", r"\1", before))
+    monkeypatch.setitem(main.__globals__, "PAGE", page)
+    monkeypatch.setattr(peers, "optional_module", lambda name: None)
+    if torch.cuda.is_available():
+        monkeypatch.setitem(main.__globals__, "gpu_host", lambda: "| Attending | 2 |")
+    main(["--rounds", "1", "--write"])
+    after = page.read_text()
+    assert after.count("-->\n| ") == before.count("-->") == 8 and "| Attending | 2 |" in after
+    assert all(f"| `{name}` |" in before for name in WORKLOADS)

@@ -53,7 +53,8 @@ def prepare_latent(inputs: Inputs, *, ops: ModuleType) -> Prepared:
 
 
 def contenders(ops: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
-    for format, block_size in [(KVFormat(dtype), 32), (KVFormat(dtype), 128), (FP8, 128)]:
+    has_fp8 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    for format, block_size in [(KVFormat(dtype), 32), (KVFormat(dtype), 128), *[(FP8, 128)] * has_fp8]:
         variant = f"blocks of {block_size}{' FP8' * (format == FP8)}"
         paged = partial(prepare, ops=ops, format=format, block_size=block_size)
         yield Contender("vLLM", variant, format, paged, offering("drafts", "mixed"))
