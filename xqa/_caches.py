@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from xqa._dispatch.call import CACHE_FIELDS, Call
+from xqa._dispatch.call import CACHE_FIELDS, Call, channels_of
 from xqa._torch.inductor import find_pools, from_bytes
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
@@ -81,6 +81,11 @@ class KVCache:
     @property
     def v_token_scales(self) -> Array | None:
         return self._array(3)
+
+    @property
+    def value_dim(self) -> int:
+        """The channels of a value, and so of a result, however many a byte holds."""
+        return channels_of(self.v)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"

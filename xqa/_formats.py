@@ -140,7 +140,9 @@ class KVFormat:
             raise ValueError(f"shape must be the keys' four sizes in layout {layout!r}, not {shape}")
         device = block_table.device if device is None and block_table is not None else device
         if not latent and not self.rotary_dtype:
-            stored = KVFormat.of(values or self).zeros(*shape[:-1], value_dim or shape[-1], device=device)
+            stored = KVFormat.of(values or self).zeros(
+                *shape[:-1], shape[-1] if value_dim is None else value_dim, device=device
+            )
             return self.cache(self.zeros(*shape, device=device), stored, block_table, layout=layout, **options)
         if values is not None and KVFormat.of(values) != self:
             raise ValueError("latent values are the leading channels of the keys, so they have no format of their own")
@@ -150,7 +152,7 @@ class KVFormat:
     def latent_values(self, keys: Encoded, value_dim: int | None = None) -> Encoded:
         """The first `value_dim` channels of `keys`, in place; by default all but those that are kept apart."""
         stored = keys.data.shape[-1] * (2 if self.dtype == FP4 else 1)
-        value_dim = value_dim or stored
+        value_dim = stored if value_dim is None else value_dim
         if value_dim > stored or (self.rotary_dtype and value_dim != stored):
             raise ValueError(f"value_dim is {value_dim}, but the keys have {stored} channels to serve as values")
         counts = self.parts(value_dim + (_ROTARY_DIM if self.rotary_dtype else 0))

@@ -1,5 +1,8 @@
 // The checks that read lengths, block ids and slots.
+#include <algorithm>
+#include <tuple>
 #include <utility>
+#include <vector>
 
 #include "call/arguments.h"
 #include "call/call.h"
@@ -71,6 +74,16 @@ void checkRange(const Problem& problem, const Request& request, const TokenSet& 
   }
 }
 
+// A beam appends to its own row, so that is where its table must find a new token.
+void checkOwnRow(const Problem& problem, const Request& request, int token) {
+  const Cache& cache = problem.cache;
+  if (!problem.appends || cache.addressing != Addressing::kIndirect || token < request.prefix()) return;
+  const Location found = locate(cache, request.index, token);
+  if (found.row == request.index) return;
+  refuse("cache_indirection[", request.index, ", ", found.slot, "] is ", found.row,
+         ", but that slot is of a new token, which is appended to the beam's own row");
+}
+
 void checkRanges(const Problem& problem, const Request& request) {
   const TokenSet set = TokenSet::of(problem, request, 0, request.qLen - 1);
   const int prefix = problem.cache.sharedPrefix;
@@ -78,9 +91,13 @@ void checkRanges(const Problem& problem, const Request& request) {
     checkRange(problem, request, set, 0, begin, lesser(end, prefix));
     checkRange(problem, request, set, request.index, greater(begin, prefix), end);
   }
+  if (problem.cache.addressing != Addressing::kIndirect) return;
+  for (int token = greater(request.prefix(), 0); token < request.length; ++token) {
+    if (set.tokenAt(problem, request, 0, token) != kNoToken) checkOwnRow(problem, request, token);
+  }
 }
 
-// Asks whether a query sees a listed token only if that token's table entry is out of range.
+// Asks whether a query sees a listed token only if that token is new, or its table entry is out of range.
 void checkLists(const Problem& problem, const Request& request) {
   const TokenLists& lists = problem.tokenLists;
   for (int query = 0; query < request.qLen; ++query) {
@@ -91,8 +108,10 @@ void checkLists(const Problem& problem, const Request& request) {
         const Int64 entry = list.at(place);
         if (entry < 0 || entry >= request.length) continue;
         const int token = static_cast<int>(entry);
-        if (locate(problem.cache, request.index, token).isInside(problem.cache)) continue;
-        if (set.tokenAt(problem, request, head, place) != kNoToken) refuseEntry(problem.cache, request.index, token);
+        const bool isInside = locate(problem.cache, request.index, token).isInside(problem.cache);
+        if ((isInside && token < request.prefix()) || set.tokenAt(problem, request, head, place) == kNoToken) continue;
+        if (!isInside) refuseEntry(problem.cache, request.index, token);
+        checkOwnRow(problem, request, token);
       }
     }
   }
@@ -104,33 +123,58 @@ void checkRopePosition(const Problem& problem, const Request& request, int query
   refuse("rope_positions holds ", row, ", but the rope tables have ", problem.rope.positions, " positions");
 }
 
-void checkWrites(const Problem& problem, const Request& request) {
+// The slots of one block that a request appends to.
+struct Write {
+  Int64 block;
+  int begin, end;
+  int request;
+};
+
+// `slots` may repeat, since engines send a batch's padding to one spare slot. No other place may.
+void checkWrites(const Problem& problem, const Request& request, std::vector<Write>& writes) {
   const Cache& cache = problem.cache;
+  const bool mayCollide = cache.addressing == Addressing::kPaged && problem.slots.data == nullptr && problem.tokens > 1;
+  bool isFirst = true;
   for (int query = 0; query < request.qLen; ++query) {
-    if (locateNew(problem, request, query).isInside(cache)) {
-      if (problem.ropePositions.data != nullptr) checkRopePosition(problem, request, query);
-      continue;
+    if (isSkipped(problem, request, query)) continue;
+    const Location place = locateNew(problem, request, query);
+    if (!place.isInside(cache)) {
+      if (problem.slots.data == nullptr) refuseEntry(cache, request.index, request.prefix() + query);
+      refuse("slots holds ", problem.slots.at(request.index, request.firstQuery + query),
+             ", which is neither -1 nor one of the cache's ", Int64{cache.rows} * cache.slotsPerRow, " slots");
     }
-    if (problem.slots.data != nullptr) {
-      const Int64 slot = problem.slots.at(request.index, request.firstQuery + query);
-      if (slot == -1) continue;
-      refuse("slots holds ", slot, ", which is neither -1 nor one of the cache's ",
-             Int64{cache.rows} * cache.slotsPerRow, " slots");
-    }
-    if (request.prefix() + query >= 0) refuseEntry(cache, request.index, request.prefix() + query);
+    if (problem.ropePositions.data != nullptr) checkRopePosition(problem, request, query);
+    if (!mayCollide) continue;
+    if (std::exchange(isFirst, false) || place.slot == 0)
+      writes.push_back({place.row, place.slot, place.slot, request.index});
+    ++writes.back().end;
   }
+}
+
+void requireSeparate(std::vector<Write>& writes) {
+  std::sort(writes.begin(), writes.end(), [](const Write& a, const Write& b) {
+    return std::tie(a.block, a.begin, a.request) < std::tie(b.block, b.begin, b.request);
+  });
+  const auto clash = std::adjacent_find(writes.begin(), writes.end(), [](const Write& a, const Write& b) {
+    return a.block == b.block && b.begin < a.end;
+  });
+  if (clash == writes.end()) return;
+  refuse("block_table sends new tokens of requests ", clash[0].request, " and ", clash[1].request, " to slot ",
+         clash[1].begin, " of block ", clash->block, ": a shared block must be copied before it is appended to");
 }
 
 }  // namespace
 
 void checkIndices(const Problem& problem) {
+  std::vector<Write> writes;
   for (int index = 0; index < problem.batch; ++index) {
     const Request request = loadRequest(problem, index);
     checkLengths(problem, request);
-    if (problem.appends) checkWrites(problem, request);
+    if (problem.appends) checkWrites(problem, request, writes);
     if (!problem.attends || request.qLen == 0 || problem.cache.addressing == Addressing::kLinear) continue;
     listsTokens(problem) ? checkLists(problem, request) : checkRanges(problem, request);
   }
+  requireSeparate(writes);
 }
 
 }  // namespace xqa::detail

@@ -179,6 +179,9 @@ XQA_INLINE unsigned narrow(Element type, float value) {
   return withFormat(type, [=](auto format) { return format.narrow(value); });
 }
 
+// What to narrow in place of a value. A scale of 0, as a group of zeros or a channel that is never used has, stores 0.
+XQA_INLINE float overScale(float value, float scale) { return scale == 0 ? 0 : value / scale; }
+
 // Appending chooses each group's scale from its values, once they are divided by k_scale or v_scale.
 class GroupScale {
  public:
@@ -192,7 +195,7 @@ class GroupScale {
 
   XQA_INLINE unsigned code() const { return code_; }
   // What to narrow in place of `value`.
-  XQA_INLINE float scaled(float value) const { return stored_ == 0 ? 0 : value / stored_; }
+  XQA_INLINE float scaled(float value) const { return overScale(value, stored_); }
 
  private:
   unsigned code_;

@@ -176,6 +176,12 @@ XQA_INLINE Location locate(const Cache& cache, int request, int token) {
   return {cache.table.load(request, columnOf(cache, place)).saturated(), place.slot};
 }
 
+// Whether the caller means a new token not to be stored: its slot is -1, or it is a query that only pads.
+XQA_INLINE bool isSkipped(const Problem& problem, const Request& request, int query) {
+  if (problem.slots.data == nullptr) return request.prefix() + query < 0;
+  return problem.slots.at(request.index, request.firstQuery + query) == -1;
+}
+
 // Where to append a request's new token. A beam writes to its own row. The row is -1 for a token to skip.
 XQA_INLINE Location locateNew(const Problem& problem, const Request& request, int query) {
   const Cache& cache = problem.cache;

@@ -46,9 +46,9 @@ void storeVector(const Problem& problem, const Kernels& kernels, const CacheTens
   kernels.readRow(vector.data, vector.stride, problem.type, vector.dim, channels);
   if (rotation != nullptr) rotation->apply(channels);
   if (tensor.factor.hasChannels()) {
-    for (int channel = 0; channel < vector.dim; ++channel) channels[channel] /= tensor.factor.of(vector.head, channel);
+    for (int i = 0; i < vector.dim; ++i) channels[i] = overScale(channels[i], tensor.factor.of(vector.head, i));
   } else if (!unscaled) {
-    for (int channel = 0; channel < vector.dim; ++channel) channels[channel] /= factor;
+    for (int i = 0; i < vector.dim; ++i) channels[i] = overScale(channels[i], factor);
   }
   if (tensor.tokenScales.group != 0) chooseScales(tensor, vector, channels);
   kernels.writeRow(channels, 1, vector.dim, tensor.type, to, stride);

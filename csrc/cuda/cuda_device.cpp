@@ -1,6 +1,7 @@
 #include "cuda/cuda_device.h"
 
 #include <array>
+#include <new>
 #include <vector>
 
 #include "xqa/errors.h"
@@ -8,8 +9,8 @@
 namespace xqa::detail {
 namespace {
 
-// Loading a module enqueues nothing, so it is safe while this thread or another captures a graph. Without this, the
-// driver may count it among the calls that invalidate the capture.
+// Loading a module or allocating enqueues nothing, so it is safe while this thread or another captures a graph. Without
+// this, the driver may count it among the calls that invalidate the capture.
 class RelaxedCapture {
  public:
   RelaxedCapture() { driver_.exchangeCaptureMode(&mode_); }
@@ -90,6 +91,26 @@ CudaDevice::Scope::Scope(CudaDevice& device) : driver_(driver()) {
 CudaDevice::Scope::~Scope() {
   cu::Context popped = nullptr;
   if (pushed_) driver_.popContext.status(&popped);
+}
+
+int* CudaDevice::droppedTokenFlag() {
+  std::call_once(flagAllocated_, [&] {
+    constexpr unsigned kMappedOnDevice = 2;  // with unified addressing, at the same address
+    const RelaxedCapture relaxed;
+    void* memory = nullptr;
+    driver().allocateOnHost(&memory, sizeof(int), kMappedOnDevice);
+    droppedToken_ = new (memory) int(0);
+  });
+  return droppedToken_;
+}
+
+void CudaDevice::reportDroppedTokens() {
+  int* flag = droppedToken_;
+  if (flag == nullptr || __atomic_load_n(flag, __ATOMIC_RELAXED) == 0) return;
+  __atomic_store_n(flag, 0, __ATOMIC_RELAXED);
+  throw ArgumentError(
+      "an earlier append_kv on this GPU dropped a token whose length, slot, block or RoPE position was out of range; "
+      "check=True there names it. This call has done nothing");
 }
 
 const CudaDevice::Kernel* CudaDevice::lookUp(const CubinSource& source, const Launch& launch) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -46,6 +47,11 @@ class CudaDevice {
   const Kernel* lookUp(const CubinSource& source, const Launch& launch);
   const Kernel& load(const CubinSource& source, const Launch& launch);
 
+  // A call that only appends has no result to make NaN. Its kernel sets this flag, in host memory, if it drops a token,
+  // and the first call to find it set throws. Both need a Scope.
+  int* droppedTokenFlag();
+  void reportDroppedTokens();
+
  private:
   explicit CudaDevice(int index);
   cu::Context context();
@@ -54,6 +60,8 @@ class CudaDevice {
   int handle_ = 0;
   std::once_flag contextRetained_;
   cu::Context context_ = nullptr;
+  std::once_flag flagAllocated_;
+  std::atomic<int*> droppedToken_ = nullptr;
   std::shared_mutex mutex_;
   std::map<const CubinSource*, std::map<KernelSpec, Kernel>> kernels_;
 };

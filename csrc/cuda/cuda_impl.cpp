@@ -223,6 +223,7 @@ class CudaImpl final : public DecoderXQAImpl {
     const auto& planned = std::any_cast<const GpuPlan&>(job.plan);
     const Stream stream = planned.simulatedStream.value_or(callersStream);
     const CudaDevice::Scope scope(*planned.gpu);
+    planned.gpu->reportDroppedTokens();
     if (call.params.check) checkDeviceIndices(call, stream);
 
     // The simulator's own allocator poisons the scratch and checks every access to it.
@@ -230,6 +231,7 @@ class CudaImpl final : public DecoderXQAImpl {
                               planned.simulatedStream ? nullptr : &call.params.allocateWorkspace, stream);
     auto kernel = planned.kernels.begin();
     forEachLaunch(call.problem, planned.plan, workspace.data(), planned.maps,
+                  call.problem.attends ? nullptr : planned.gpu->droppedTokenFlag(),
                   [&](const Launch& launch, void* argument) {
                     enqueue(*planned.gpu, (*kernel++)->function, launch, argument, stream);
                   });

@@ -107,6 +107,7 @@ struct Driver {
 
   DriverFunction<cu::DevicePointer*, size_t, Stream> allocateAsync{"cuMemAllocAsync"};
   DriverFunction<cu::DevicePointer, Stream> freeAsync{"cuMemFreeAsync"};
+  DriverFunction<void**, size_t, unsigned> allocateOnHost{"cuMemHostAlloc"};
   DriverFunction<void*, cu::DevicePointer, size_t, Stream> copyToHostAsync{"cuMemcpyDtoHAsync_v2"};
   DriverFunction<Stream> synchronize{"cuStreamSynchronize"};
   DriverFunction<Stream, cu::CaptureStatus*> getCaptureStatus{"cuStreamIsCapturing"};

@@ -78,7 +78,8 @@ AppendParams appendParams(const Problem& problem, const Plan& plan) {
                        {plan.qOffset ? problem.heads : 0, problem.dim, true, problem.q, {}, unscaled},
                        {plan.qvOffset ? problem.heads : 0, problem.valueDim, false, problem.qv, {}, unscaled}},
                       0,
-                      1};
+                      1,
+                      nullptr};
   for (const Move& move : params.moves) {
     params.vectors += move.vectors;
     if (move.vectors > 0)
@@ -192,7 +193,7 @@ AttentionParams attentionParams(const Problem& problem, const Plan& plan, const 
 Plan makePlan(const Problem& problem, const PlanTarget& target) { return Planner(problem, target).make(); }
 
 void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const std::vector<TensorMap>& maps,
-                   const std::function<void(const Launch& launch, void* argument)>& launch) {
+                   int* dropped, const std::function<void(const Launch& launch, void* argument)>& launch) {
   char* const scratch = static_cast<char*>(workspace);
   Problem attended = problem;
   if (plan.qOffset) attended.q = scratchTensor(problem, scratch + *plan.qOffset, kQueryBytes * problem.dim);
@@ -203,6 +204,7 @@ void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, co
       AppendParams params = appendParams(problem, plan);
       params.moves[2].scratch = attended.q;
       params.moves[3].scratch = attended.qv;
+      params.dropped = dropped;
       launch(each, &params);
       continue;
     }

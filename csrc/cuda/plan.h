@@ -45,8 +45,8 @@ struct Plan {
 Plan makePlan(const Problem& problem, const PlanTarget& target);
 
 // Calls `launch` for each of the plan's launches, with the address of the kernel's one argument.
-// `maps` are the plan's `tensorMaps`, as the driver encoded them.
+// `maps` are the plan's `tensorMaps`, as the driver encoded them, and `dropped` goes to the append kernel.
 void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const std::vector<TensorMap>& maps,
-                   const std::function<void(const Launch& launch, void* argument)>& launch);
+                   int* dropped, const std::function<void(const Launch& launch, void* argument)>& launch);
 
 }  // namespace xqa::detail

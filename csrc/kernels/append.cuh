@@ -57,7 +57,12 @@ struct NewToken {
     const Int64 ropeRow = problem.rope.pairs > 0 ? ropeRowOf(problem, request, query) : -1;
     if (problem.ropePositions.data == nullptr || (ropeRow >= 0 && ropeRow < problem.rope.positions))
       return {request, index, query, ropeRow, false};
-    return {request, index, -1, -1, problem.slots.data != nullptr || request.prefix() + query >= 0};
+    return {request, index, -1, -1, !isSkipped(problem, request, query)};
+  }
+
+  XQA_INLINE bool isDropped(const Problem& problem, const Location& location) const {
+    if (request.fault != Fault::kNone || isPastRope) return true;
+    return query >= 0 && !location.isInside(problem.cache) && !isSkipped(problem, request, query);
   }
 };
 
@@ -97,7 +102,7 @@ class Channels {
         const float turned = __fmul_rn(widenFloat(problem_.type, loads.partner), widenFloat(rope.sin.type, loads.sin));
         value = __fmul_rn(value, widenFloat(rope.cos.type, loads.cos)) + (leadsPair(first_ + i) ? -turned : turned);
       }
-      values_[i] = first_ + i >= move_.channels ? 0 : faulty ? notANumber() : value / loads.factor;
+      values_[i] = first_ + i >= move_.channels ? 0 : faulty ? notANumber() : overScale(value, loads.factor);
     }
   }
 
@@ -172,6 +177,8 @@ XQA_INLINE void moveVector(const AppendParams& params, const NewToken& token, in
   Channels channels(problem, *move, token, head, firstChannel);
   const Location location = token.query < 0 ? Location{-1, 0} : locateNew(problem, token.request, token.query);
   channels.turnAndScale(token.isPastRope);
+  if (params.dropped != nullptr && vector == 0 && firstChannel == 0 && token.isDropped(problem, location))
+    *params.dropped = 1;
 
   const bool toScratch = move->scratch.data != nullptr;
   const bool stores =

@@ -103,6 +103,7 @@ struct AppendParams {
   Problem problem;
   Move moves[4];  // keys, values, q, qv
   int vectors, warpsPerVector;
+  int* dropped;  // in host memory: set if a token has no valid place, where no NaN result would show it. May be null.
 };
 
 }  // namespace xqa::detail

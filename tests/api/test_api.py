@@ -91,7 +91,7 @@ def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
 
 def test_torch_implementation_needs_no_lengths_on_the_host(monkeypatch):
     """As inside a CUDA graph capture."""
-    monkeypatch.setattr(attention, "_is_capturing", lambda _: True)
+    monkeypatch.setattr(attention, "is_capturing", lambda _: True)
     for seed in range(40):
         Problem(draw_spec(seed, **ANYTHING)).check("torch")
 

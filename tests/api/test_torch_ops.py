@@ -6,8 +6,10 @@ import pickle
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache, zero_queries
 from support.formats import FP8, INT8_PER_TOKEN, MXFP4, NVFP4, WIDE, Format
+from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -62,6 +64,38 @@ def test_opcheck_with_scales_and_lists(append, out, device):
     call |= {"out": problem.q.clone(), "lse": None} if out else {}
     op = getattr(torch.ops.xqa, ("append_and_decode" if append else "decode_attention") + "_out" * out)
     torch.library.opcheck(op.default, (), call)
+
+
+@pytest.mark.parametrize("name", ["index_scores", "attention_scores"])
+def test_scores_are_ops_that_compile(name, device):
+    q, kv, lengths = inputs([3, 5], device)
+    given, mask = torch.ones(2, 8, device=device), (torch.arange(16, device=device) != 1).view(1, 1, 16)
+    arguments = q, kv.k.nan_to_num(), kv.v.nan_to_num(), lengths, "NHD", given
+    torch.library.opcheck(
+        getattr(torch.ops.xqa, name).default, arguments, {"block_table": kv.block_table, "mask": mask}
+    )
+
+    scores = torch.compile(getattr(xqa, name), fullgraph=True, dynamic=True)(q, kv, lengths, given, mask=mask)
+    seen = (mask & (torch.arange(16, device=device) < lengths.view(2, 1, 1))).expand(2, 2, 16)
+    torch.testing.assert_close(
+        scores, torch.where(seen, *((0, -math.inf) if name == "index_scores" else (4 / math.e, 0)))
+    )
+
+
+def test_a_cuda_graph_is_told_that_the_buffer_behind_k_and_v_stays_put():
+    """Under mode="reduce-overhead" it would otherwise be copied at each step, or cost the graph."""
+    static_shapes = []
+
+    def note_static_inputs(graph, inputs):
+        static_shapes.extend(
+            inputs[i].shape for i in torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        )
+        return make_boxed_func(graph)
+
+    pool, new = torch.zeros(2, 1, 4, 1, 8), torch.ones(1, 1, 8)
+    append = torch.compile(xqa.append_kv, backend=aot_autograd(fw_compiler=note_static_inputs), fullgraph=True)
+    append(xqa.KVLinearBuffer(*pool, layout="NHD"), new, new, torch.tensor([3]))
+    assert static_shapes == [(pool.numel(),)] and pool.sum() == 16
 
 
 @pytest.mark.parametrize("seed", range(12))

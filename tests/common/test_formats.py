@@ -184,3 +184,14 @@ def test_rope_at_given_positions(target):
     target.decode(zero_queries(2), kv, [5, 5], k=new, v=new, rope=rope, rope_positions=[1, 0])
     target.append(kv, new, new, None, slots=[16, -1], rope=rope, rope_positions=[1, 99])
     assert kv.k[[0, 1, 1], [4, 4, 0], 0].argmax(dim=-1).tolist() == [32, 0, 32]
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "int8-scaled", "fp16"])
+def test_a_channel_whose_calibrated_scale_is_zero_holds_zero(target, name):
+    new, scale = torch.full((1, 2, 64), 2.0).half(), torch.full((2, 64), 0.25)
+    new[..., 3], scale[:, 3], scale[:, 5] = 0, 0, 0
+    scales = {"k_scale": target.put(scale), "v_scale": target.put(scale)}
+    kv = xqa.KVFormat.of(name).allocate(1, 4, 2, 64, layout="NHD", device=target.device, **scales)
+    out, lse = target.decode(zero_queries(1) + 0.5, kv, [1], k=new, v=new, return_lse=True)
+    assert torch.equal(out.cpu(), (8 * scale[:1]).expand(1, 8, 64).half())
+    torch.testing.assert_close(lse.cpu(), torch.full((1, 8), 62 / 8), atol=0, rtol=1e-3)

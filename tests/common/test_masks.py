@@ -133,3 +133,29 @@ def test_cyclic_buffer_through_several_laps(target):
     for token in range(20):
         out = target.decode(zero_queries(1), kv, [token + 1], k=zeros, v=zeros + token, window=5, sink_tokens=3)
         assert_means(out, [mean({*range(min(3, token)), *range(max(token - 4, 0), token + 1)})])
+
+
+def showing(*tokens, width=320):
+    return torch.isin(torch.arange(width), torch.tensor(tokens, dtype=torch.long))
+
+
+def test_a_mask_with_holes_and_hidden_tiles(attend):
+    mask = torch.stack([showing(2, 3, 250, 301, 319), showing(), showing(8)])[:, None]
+    assert_means(attend([302, 40, 9], mask=mask), [139, 0, 8])
+
+
+def test_a_mask_narrows_what_the_other_options_leave(attend):
+    assert_means(attend([10], 2, mask=showing(0, 5, 7, 9).view(1, 1, 1, -1), window=5), [6, 7])
+
+
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_a_finite_bias_hides_nothing_from_a_query_that_has_it_everywhere(attend, low):
+    """transformers gives such rows to its padding, whose results the next layer reads."""
+    bias = torch.full((2, 1, 200), low)
+    bias[1, 0, 150] = 0
+    assert_means(attend([101, 200], mask=bias), [50, 150])
+
+
+def test_lookahead_bounds_the_right_side_of_a_window(attend):
+    assert_means(attend([100], 4, causal=False, window=3, lookahead=2), [96, 97, 97.5, 98])
+    assert_means(attend([2], 4, causal=False, lookahead=1), [0, 0, 0.5, 0.5])

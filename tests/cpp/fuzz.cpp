@@ -2,6 +2,7 @@
 // Every tensor ends where its allocation does. A refused call must write nothing, and since every value is 1, an
 // accepted one must give outputs from 0 to 1.
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <iostream>
@@ -56,6 +57,7 @@ class Case {
     const KVCache cache = drawCache(rows, slots);
     const bool cyclic = !paged && chance(0.2);
     drawOptions(blocks * slots * (cyclic ? 2 : 1), rows * slots);
+    if (params_.q && !params_.k && !cyclic && chance(0.25)) askForScores(blocks * slots);
 
     if (paged) {
       KVBlockArray kv({}, {}, indices({batch_ + pick({0, 0, 2}), blocks}, rows - 1), cache.layout);
@@ -222,7 +224,34 @@ class Case {
       params_.draftMask = filled(tensor(DataType::kBool, {batch_ + pick({0, 0, 2}), qLen_, qLen_}),
                                  [&](int64_t) { return chance(0.6); });
     }
+    if (!params_.causal && chance(0.5)) params_.lookahead = corrupt(between(0, 5));
+    if (chance(0.25)) drawMask(longest);
     params_.batchInvariant = chance(0.2);
+  }
+
+  void drawMask(int64_t longest) {
+    Shape shape = perToken({heads_});
+    for (int64_t& size : shape) size = chance(0.5) ? size : 1;
+    shape.push_back(longest - hostile_);
+    const DataType type = pick({DataType::kBool, DataType::kBool, DataType::kFloat32, type_});
+    const auto format = detail::traitsOf(type).format;
+    const int64_t hidden = format ? detail::narrow(*format, -std::numeric_limits<float>::infinity()) : 0;
+    const double share = pick({0.0, 0.02, 0.7, 1.0});
+    params_.mask = filled(tensor(type, shape), [&](int64_t) { return chance(share) ? oneOf(type) : hidden; });
+  }
+
+  void askForScores(int64_t capacity) {
+    params_.out = params_.lse = params_.sinks = params_.outScale.tensor = {};
+    params_.scores = filled(tensor(DataType::kFloat32, perToken({kvHeads_, capacity})), [](int64_t) { return -1; });
+    (chance(0.5) ? params_.lse : params_.headWeights) = tensor(DataType::kFloat32, perToken({heads_}));
+  }
+
+  void expectEveryScoreWritten() const {
+    forEachElement(params_.scores, [&](const char* element, int64_t) {
+      float score = 0;
+      std::memcpy(&score, element, sizeof score);
+      expect(score >= 0 || (params_.headWeights && std::isinf(score)), "a score, not " + std::to_string(score));
+    });
   }
 
   // The GPU's host side, which sees no index's value.
@@ -266,6 +295,7 @@ class Case {
       return false;
     }
     if (params_.out) expectOutputsFromZeroToOne();
+    if (params_.scores) expectEveryScoreWritten();
     return true;
   }
 

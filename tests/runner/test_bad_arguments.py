@@ -70,6 +70,14 @@ SCALES = torch.ones(2, 16, 2, 1)
 ODD_ADDRESS = torch.frombuffer(bytearray(9), dtype=torch.int32, offset=1)
 
 WRONG_VALUES = [
+    ({"mask": ints(2, 16).bool()}, "mask must be in the form of q"),
+    ({"mask": ints(2, 8, 1, 16).bool()}, "mask must be in the form of q"),
+    ({"mask": ints(2, 2, 16).bool()}, "[..., heads, tokens] = [2, 8, 16], not [2, 2, 16]"),
+    ({"mask": ints(3, 1, 16).float()}, "mask must be in the form of q"),
+    ({"mask": torch.tensor(True)}, "mask must be in the form of q"),
+    ({"mask": lambda valid: valid["out"]}, "out is written, so it must not overlap mask"),
+    ({"lookahead": 2}, "lookahead shows a query later tokens, so it needs causal=False"),
+    ({"lookahead": -1, "causal": False}, "lookahead must not be negative"),
     ({"q": zero_queries(2, heads=7)}, "q has 7 heads"),
     ({"q": zero_queries(2, heads=0)}, "q has 0 heads"),
     ({"q": zero_queries(1, 1, heads=1).expand(2, 1, 2**17, 64)}, "q has 131072 heads; the limit is 65535"),
@@ -348,6 +356,28 @@ def test_limits_come_before_an_lse_is_allocated_beside_out():
     q, kv = zero_queries(1, 1).expand(1, 2**40, 8, 64), ramp_cache([5])
     with torch.profiler.profile(), pytest.raises(ValueError, match="q has 1099511627776 tokens"):
         xqa.decode_attention(q, kv, torch.tensor([5]), out=zero_queries(1), return_lse=True)
+
+
+@pytest.mark.parametrize("grad", [False, True], ids=["direct", "through_op"])
+@pytest.mark.parametrize("function, name", [(xqa.index_scores, "head_weights"), (xqa.attention_scores, "lse")])
+@pytest.mark.parametrize(
+    "given, options, error, text",
+    [
+        (torch.ones(1, 2), {}, ValueError, "{} must be [..., heads] = [1, 8]"),
+        (ints(1, 8), {}, TypeError, "{} must have dtype float32"),
+        (None, {}, TypeError, "{} must be a tensor"),
+        (torch.ones(1, 8), {"window": 0}, ValueError, "window"),
+        (torch.ones(1, 8), {"sinks": torch.ones(8)}, TypeError, "scores() got an unexpected keyword argument 'sinks'"),
+        (torch.ones(1, 8), {"mask": ints(1, 1, 16)}, TypeError, "mask, unless it is bool or float32, must have"),
+        (torch.ones(1, 8), {"cyclic_from": 0}, ValueError, "cyclic_from, under which a slot is no token's index"),
+        (torch.ones(1, 8), {"q": zero_queries(1, 1).expand(1, 2**40, 8, 64)}, ValueError, "q has 1099511627776 tokens"),
+    ],
+)
+def test_wrong_scores(function, name, grad, given, options, error, text):
+    options = dict(options)
+    q, kv = options.pop("q", zero_queries(1)), ramp_cache([5], "linear", cyclic_from=options.pop("cyclic_from", None))
+    with pytest.raises(error, match=re.escape(text.format(name))):
+        function(q.detach().requires_grad_(grad), kv, torch.tensor([5]), given, **options)
 
 
 def test_wrong_objects():

@@ -52,6 +52,7 @@ FAULTS = [
     ({"entry": 3, "cache": "beams"}, "cache_indirection[1, 1] is 3"),
     ({"entry": -1, "cache": "beams"}, "cache_indirection[1, 1] is -1"),
     ({"append": True, "positions": 20}, "past the 20 positions of the rope tables"),
+    ({"mask": torch.ones(1, 1, 20, dtype=torch.bool)}, "seq_lens[1] is 21, but mask has entries for only 20"),
     (CYCLIC, "overwritten"),
     (CYCLIC | {"window": 29}, "overwritten"),
     (CYCLIC | {"window": 8, "sink_tokens": 5}, "overwritten"),
@@ -162,19 +163,94 @@ def test_an_offset_that_falls_back_spoils_only_the_requests_beside_it(lenient):
     assert_means(out, [1, math.nan, math.nan, 4])
 
 
-@pytest.mark.parametrize("slot", [-2, 32, 2**40])
-def test_slot_out_of_range_raises_on_the_cpu(host, slot):
-    kv, new = ramp_cache([3, 5]), zero_queries(2, heads=2) + 777
-    with pytest.raises(ValueError, match=f"slots holds {slot}"):
-        host.append(kv, new, new, None, slots=torch.tensor([0, slot]))
+ROPE = {"rope": torch.ones(2, 4, 4)}
+BAD_PLACES = [
+    *[({"slots": [slot, 1]}, f"slots holds {slot}") for slot in (-2, 32, 2**40)],
+    ({"seq_lens": [17, 2]}, "seq_lens[0] is 17"),
+    ({"seq_lens": [1, 2], "entry": 2}, "block_table[0, 0] is 2"),
+    ({"slots": [0, 1], "rope_positions": [4, 3], **ROPE}, "rope_positions holds 4"),
+]
+bad_places = pytest.mark.parametrize("fault, text", BAD_PLACES, ids=[text for _, text in BAD_PLACES])
+
+
+def append_two(target, kv, seq_lens=None, entry=None, rope=None, **options):
+    """The second token goes to slot 1 of block 0."""
+    new = zero_queries(2, heads=2) + 777
+    kv.block_table[0, 0] = 1 if entry is None else entry
+    options = {name: torch.tensor(value) if isinstance(value, list) else value for name, value in options.items()}
+    target.append(kv, new, new, seq_lens, rope=None if rope is None else xqa.Rope(*target.put(rope)), **options)
+
+
+@bad_places
+def test_a_token_with_no_place_raises(target, fault, text):
+    kv = ramp_cache([3, 5], device=target.device)
+    with pytest.raises(ValueError, match=re.escape(text)):
+        append_two(target, kv, **fault, check=target.gives_nan)
     assert not (kv.v == 777).any()
 
 
-@pytest.mark.parametrize("slot", [-2, 32, 2**40])
-def test_slot_out_of_range_is_skipped_on_a_gpu(lenient, slot):
-    kv, new = ramp_cache([3, 5], device=lenient.device), zero_queries(2, heads=2) + 777
-    lenient.append(kv, new, new, None, slots=torch.tensor([slot, 1]))
+@bad_places
+def test_a_token_that_a_gpu_drops_fails_the_next_call(lenient, fault, text):
+    if lenient.device != "cpu" and not lenient.is_cuda_kernel:
+        pytest.skip("on a GPU the PyTorch implementation raises at once")
+    kv = ramp_cache([3, 5], device=lenient.device)
+    append_two(lenient, kv, **fault)
     assert (kv.v == 777).flatten(0, 1).all(dim=(1, 2)).nonzero().tolist() == [[1]]
+    if lenient.is_cuda_kernel:
+        with pytest.raises(ValueError, match="an earlier append_kv on this GPU dropped a token"):
+            append_two(lenient, kv, slots=[2, 3])
+        assert (kv.v == 777).flatten(0, 1).all(dim=(1, 2)).sum() == 1
+    append_two(lenient, kv, slots=[-1, -1])
+
+
+@pytest.mark.parametrize("options", [{"slots": [-1, -1], "rope_positions": [9, 9], **ROPE}, {"seq_lens": [0, 0]}])
+def test_padding_is_no_dropped_token(target, options):
+    kv = ramp_cache([3, 5], device=target.device)
+    append_two(target, kv, **options)
+    assert not (kv.v == 777).any()
+    assert_means(target.decode(zero_queries(2), kv, [3, 5]), [1, 2])
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_shared_prefix_that_request_0_does_not_hold(lenient, length):
+    arguments = {"q": zero_queries(3), "kv": ramp_cache(LENGTHS, device=lenient.device), "shared_prefix": 2}
+    arguments |= {"seq_lens": [length, 21, 5], "cu_seqlens_q": [0, 0, 2, 3]}
+    assert_means(lenient.decode(**arguments), [math.nan] * 3)
+
+
+def test_a_shared_prefix_that_request_0_does_not_hold_raises(target):
+    arguments = call(target, shared_prefix=2) | {"seq_lens": [0, 21, 5]}
+    assert_raises_untouched(target, arguments, "request 0, from which it is read, has only 0 tokens")
+
+
+@pytest.mark.parametrize(
+    "table, lengths, q_len, text",
+    [
+        ([[0, 1], [0, 2]], [5, 5], 1, "requests 0 and 1 to slot 4 of block 0"),
+        ([[0, 1], [1, 2]], [18, 4], 3, "requests 0 and 1 to slot 1 of block 1"),
+        ([[0, 0], [1, 2]], [18, 18], 17, "requests 0 and 0 to slot 1 of block 0"),
+    ],
+)
+def test_two_new_tokens_in_one_slot_raise(target, table, lengths, q_len, text):
+    kv, new = ramp_cache([20, 20], device=target.device), zero_queries(2, q_len, heads=2) + 777
+    kv.block_table = target.put(table)
+    assert_raises_untouched(
+        target, {"q": zero_queries(2, q_len), "kv": kv, "seq_lens": lengths, "k": new, "v": new}, text
+    )
+
+
+def test_requests_may_append_to_other_slots_of_one_block_and_slots_may_repeat(target):
+    kv, new = ramp_cache([20, 20], device=target.device), zero_queries(2, heads=2)
+    kv.block_table = target.put([[1], [1]])
+    target.append(kv, new, new, None, slots=[0, 0], check=True)
+    assert_means(target.decode(zero_queries(2), kv, [3, 4], k=new, v=new + 5, check=True), [2, 2.75])
+
+
+@pytest.mark.parametrize("options", [{}, {"token_indices": [[0], [20], [0]]}], ids=["range", "list"])
+def test_a_table_that_hides_a_beams_own_new_token_raises(target, options):
+    arguments = call(target, "beams", append=True, **options)
+    arguments["kv"].cache_indirection[1, 20] = 2
+    assert_raises_untouched(target, arguments, "cache_indirection[1, 20] is 2, but that slot is of a new token")
 
 
 def test_cache_without_blocks(lenient):

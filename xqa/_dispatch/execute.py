@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 
 from xqa import _C, _reference
 from xqa._dispatch.call import CACHE_FIELDS, Call, empty_scores, require_known_impl
+from xqa._reference.attention import is_capturing
 from xqa._torch import private
 
 CPU_KEY = -1
@@ -118,7 +119,7 @@ def _run_torch(call: Call, native: _C.NativeCall) -> None:
         raise _C.UnsupportedError(f"impl='torch' cannot serve this call: {obstacle}")
     if call["k_cache"].is_cpu:
         reader.check_indices(call)
-    elif call.get("check"):
+    elif call.get("check") or ("q" not in call and not is_capturing(call["k_cache"].device)):  # no NaN would show it
         indices = {name: x.cpu() for name, x in call.items() if isinstance(x, Tensor) and x.dtype in _INDEX_DTYPES}
         reader.check_indices(call | indices)
     _reference.run(call)

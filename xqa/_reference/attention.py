@@ -45,7 +45,7 @@ def score(call: Arguments, cache: Cache, batch: Batch, q: Tensor) -> Tensor:
     return scores[:tokens, :, :-1]
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -59,7 +59,7 @@ class _Attention:
         """A range of the queries of requests that have equally many, and a bound on their places."""
         call, batch, cache = self.call, self.batch, self.cache
         has_lists = call.token_indices is not None
-        if _is_capturing(batch.device):  # the lengths cannot be read
+        if is_capturing(batch.device):  # the lengths cannot be read
             span = most_places(call, batch, 1) if has_lists else cache.capacity
             span = 0 if cache.is_empty or cache.capacity == 0 else span
             counts, spans = [batch.max_q_len] * batch.size, [span] * batch.size

@@ -36,7 +36,7 @@ class CacheTensor:
             target = indexable(target)
             target[row, slot] = torch.where(only_if, indexable(source), target[row, slot])
 
-        values = values / self.factor
+        values = (values / self.factor).masked_fill_(self.factor == 0, 0)
         if self.token_scales is not None:
             values, scales = choose_scales(
                 values, self.stored.dtype, self.token_scales.shape[-1], self.token_scales.dtype

@@ -8,25 +8,14 @@ import torch
 import torch.distributed as dist
 
 import xqa
-from xqa._dispatch.call import channels_of
 from xqa.distributed import _shard
 
 __all__ = ["decode_attention"]
 
 # An option that is not listed is refused, until someone has thought about what sharding does to it.
 _ALLOWED = (
-    *(
-        "qv",
-        "cu_seqlens_q",
-        "max_q_len",
-        "causal",
-        "draft_mask",
-        "seq_starts",
-        "window",
-        "sink_tokens",
-        "token_indices",
-    ),
-    *("scale", "softcap", "batch_invariant", "check", "impl", "kernel_type"),
+    *("qv", "cu_seqlens_q", "max_q_len", "causal", "mask", "draft_mask", "seq_starts", "window", "sink_tokens"),
+    *("token_indices", "scale", "softcap", "batch_invariant", "check", "impl", "kernel_type"),
 )
 _FP8 = torch.float8_e4m3fn
 _PARAMETERS = inspect.signature(xqa.decode_attention).parameters
@@ -48,8 +37,8 @@ def decode_attention(
 ) -> Any:
     """`xqa.decode_attention` over all the group's shards, with one collective. Every rank gets the whole result.
 
-    `q` and the options are the same on every rank. `kv`, `seq_lens`, `seq_starts` and `token_indices` describe this
-    rank's shard, which may be empty. Options that sharding would get wrong raise `ValueError`.
+    `q` and the options are the same on every rank. `kv`, `seq_lens`, `seq_starts`, `mask` and `token_indices` describe
+    this rank's shard, which may be empty. Options that sharding would get wrong raise `ValueError`.
 
     Args:
         tokens_after: `[batch]`, how many of each request's tokens follow this shard's. Drafts and windows need it.
@@ -57,7 +46,7 @@ def decode_attention(
     """
     options = _allowed(q, kv, options)
     is_placed = _needs_places(q, options, tokens_before, tokens_after)
-    shape = (*q.shape[:-1], channels_of(kv.v))
+    shape = (*q.shape[:-1], kv.value_dim)
     if out is not None and not isinstance(out, torch.Tensor):
         raise TypeError(f"out must be a torch.Tensor, got {type(out).__name__}")
     if out is not None and (

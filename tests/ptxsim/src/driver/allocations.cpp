@@ -72,6 +72,11 @@ PTXSIM_EXPORT Result cuMemAlloc_v2(u64* pointer, size_t bytes) {
   });
 }
 
+// A device's memory is the host's here, so page-locked memory that the current device maps is the same thing.
+PTXSIM_EXPORT Result cuMemHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
+  return cuMemAlloc_v2(reinterpret_cast<u64*>(pointer), bytes);
+}
+
 PTXSIM_EXPORT Result cuMemFree_v2(u64 pointer) {
   return entryPoint(__func__, [&] {
     currentContext();
