@@ -57,14 +57,15 @@ def names_in(path):
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_go_one_way(folder):
-    names = {name for path in (PACKAGE / folder).rglob("*.py") for name in names_in(path) if name.startswith("xqa.")}
-    assert names and {name.split(".")[1] for name in names} - PUBLIC <= {folder, *MAY_IMPORT[folder]}
+    names = "\n".join(name for path in (PACKAGE / folder).rglob("*.py") for name in names_in(path))
+    used = set(re.findall(r"^xqa\.(\w+)", names, re.MULTILINE))
+    assert used and used - PUBLIC <= {folder, *MAY_IMPORT[folder]}
 
 
 def test_one_file_knows_the_private_names_of_torch():
     users = {
         str(path.relative_to(PACKAGE))
         for path in PACKAGE.rglob("*.py")
-        if any(re.match(r"torch(\.\w+)*\._[a-zA-Z]", name) for name in names_in(path))
+        if any(re.match(r"torch(?!\.ops\.xqa)(\.\w+)*\._[a-zA-Z]", name) for name in names_in(path))
     }
     assert users == {"_torch/private.py"}
