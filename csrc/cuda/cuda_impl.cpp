@@ -155,7 +155,9 @@ std::string kernelNames(const Plan& plan) {
   std::string names;
   for (const Launch& launch : plan.launches) {
     const KernelKind kind = launch.spec.kind;
-    if (kind == KernelKind::kMerge || (kind == KernelKind::kAppend && plan.launches.size() > 1)) continue;
+    if (kind == KernelKind::kMerge || kind == KernelKind::kBlank ||
+        (kind == KernelKind::kAppend && plan.launches.size() > 1))
+      continue;
     names.append(names.empty() ? "" : " + ").append(launch.spec.name());
   }
   return names;
@@ -171,8 +173,6 @@ class CudaImpl final : public DecoderXQAImpl {
 
   // The driver, the device and the plan say what they lack by UnsupportedError.
   bool plan(Job& job) override try {
-    if (job.call.problem.mask.isPresent()) return job.refuse("it takes no mask");
-    if (job.call.problem.scoring != Scoring::kNone) return job.refuse("it gives no scores");
     GpuPlan& planned = planOnce(job);
     const Plan& plan = planned.plan;
     if (job.call.params.kernelType == XQAKernelType::kHOPPER_WARP_SPECIALIZED && !plan.note.empty()) {

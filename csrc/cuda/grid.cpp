@@ -30,7 +30,9 @@ int mostTiles(const Problem& problem) {
 Runs runsFor(const Problem& problem, const Tuning& tuning, const Geometry& geometry, int rows) {
   if (tuning.shortestRun > 0) return {tuning.shortestRun, tuning.shortestRun, tuning.shortestRun};
   const int pieceBytes = rows * (2 * problem.dim + 4 * partialPitch(problem.valueDim));
-  const int large = geometry.isSliced() ? 0 : std::min(36 * pieceBytes, 512 << 10) / geometry.tileBytes();
+  const int large = geometry.isSliced() || geometry.shape.has(kScores)
+                        ? 0
+                        : std::min(36 * pieceBytes, 512 << 10) / geometry.tileBytes();
   return {std::max(large, kSmallRun), kSmallRun, rows <= 16 ? 4 : 8};
 }
 
@@ -88,6 +90,7 @@ Grid gridFor(const Problem& problem, const PlanTarget& target, const KernelSpec&
   Grid grid{};
   Schedule& schedule = grid.schedule;
   schedule.rowTile = spec.shape.rows;
+  if (spec.shape.has(kScores)) schedule.rowTile = std::max(spec.shape.rows / problem.group, 1) * problem.group;
   schedule.fewestQueries = fewestQueries;
   schedule.mostQueries = mostQueries;
   const Int64 mostRows = Int64{problem.group} * (listsTokens(problem) ? 1 : mostQueries);
@@ -112,7 +115,7 @@ Grid gridFor(const Problem& problem, const PlanTarget& target, const KernelSpec&
                      1 / real(runs.shortest),
                      real(grid.blocks),
                      real(std::min(target.smCount, grid.blocks))};
-  addMerge(problem, target, grid);
+  if (!spec.shape.has(kScores)) addMerge(problem, target, grid);
   return grid;
 }
 

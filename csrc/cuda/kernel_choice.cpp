@@ -1,6 +1,7 @@
 #include "cuda/kernel_choice.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/params.h"
 #include "xqa/errors.h"
@@ -39,6 +40,15 @@ VectorShape vectorShapeOf(const Problem& problem, const CacheTensor& tensor, int
   return shape;
 }
 
+unsigned maskOptionOf(const Problem& problem) {
+  const Mask& mask = problem.mask;
+  if (!mask.isPresent()) return 0;
+  if (mask.kind == Mask::Kind::kBias) return mask.biasType == Element::kFloat32 ? kBias32 : kBias16;
+  const bool isShared =
+      (mask.rows.headStride == 0 || problem.group == 1) && (mask.rows.tokenStride == 0 || problem.maxQLen <= 1);
+  return isShared && !problem.tokenLists.present ? kSharedMask : kRowMask;
+}
+
 unsigned optionsOf(const Problem& problem) {
   const Cache& cache = problem.cache;
   const auto when = [](bool holds, unsigned option) { return holds ? option : 0; };
@@ -47,7 +57,9 @@ unsigned optionsOf(const Problem& problem) {
          when(problem.draftMask.data != nullptr, kDraftMask) | when(problem.chunk > 0, kChunks) |
          when(problem.tokenLists.present, kLists) | when(problem.softcap != 0, kSoftcap) |
          when(problem.alibiSlopes.data != nullptr, kAlibi) |
-         when(cache.sharedPrefix > problem.seqStarts.absent, kSharedPrefix);
+         when(cache.sharedPrefix > problem.seqStarts.absent, kSharedPrefix) | maskOptionOf(problem) |
+         when(problem.scoring == Scoring::kIndex, kIndexScores) |
+         when(problem.scoring == Scoring::kAttention, kAttentionScores);
 }
 
 // TMA copies tiles of 16 tokens, each of which must be one box of the tensor.
@@ -83,6 +95,7 @@ AttentionShape shapeOf(const Problem& problem, int queries) {
   shape.alignment =
       std::min(alignmentOf(problem, cache.k, shape.keys.bytes()), alignmentOf(problem, cache.v, shape.values.bytes()));
   shape.options = optionsOf(problem);
+  if (shape.has(kScores)) shape.groupFactor = std::gcd(problem.group, 32);
   return canonical(shape);
 }
 

@@ -32,6 +32,7 @@ void requireHopperCanServe(const KernelSpec& spec) {
   if (spec.arch != 90) throw UnsupportedError("it needs sm_90, not sm_" + std::to_string(spec.arch));
   if (shape.alignment < 16) throw UnsupportedError("TMA needs cached vectors that start and end on 16-byte boundaries");
   if (shape.has(kLists)) throw UnsupportedError("TMA copies runs of tokens, not those of token_indices");
+  if (shape.has(kMask | kScores)) throw UnsupportedError("it takes no mask, and gives no scores");
   if (spec.noteBytes() > 0) throw UnsupportedError("it does not copy token scales");
   if (spec.isSliced() && spec.teamWarps() == kMaxComputeWarps && !spec.usesWgmma()) {
     throw UnsupportedError("so many rows and channels leave no registers for a producer warp, but on wgmma");
@@ -83,15 +84,35 @@ std::string describe(const VectorShape& vector, Element queryType) {
          std::to_string(vector.scaleAlignment);
 }
 
-constexpr std::array<std::pair<unsigned, const char*>, 9> kOptionNames{{{kValuesInKeys, "_latent"},
-                                                                        {kQv, "_qv"},
-                                                                        {kChannelScales, "_channels"},
-                                                                        {kDraftMask, "_tree"},
-                                                                        {kChunks, "_chunk"},
-                                                                        {kLists, "_lists"},
-                                                                        {kSharedPrefix, "_prefix"},
-                                                                        {kSoftcap, "_softcap"},
-                                                                        {kAlibi, "_alibi"}}};
+constexpr std::array<std::pair<unsigned, const char*>, 15> kOptionNames{{{kValuesInKeys, "_latent"},
+                                                                         {kQv, "_qv"},
+                                                                         {kChannelScales, "_channels"},
+                                                                         {kDraftMask, "_tree"},
+                                                                         {kChunks, "_chunk"},
+                                                                         {kLists, "_lists"},
+                                                                         {kSharedPrefix, "_prefix"},
+                                                                         {kSoftcap, "_softcap"},
+                                                                         {kAlibi, "_alibi"},
+                                                                         {kSharedMask, "_mask"},
+                                                                         {kRowMask, "_rowmask"},
+                                                                         {kBias16, "_bias16"},
+                                                                         {kBias32, "_bias32"},
+                                                                         {kIndexScores, "_index"},
+                                                                         {kAttentionScores, "_weights"}}};
+
+struct Entry {
+  const char *header, *params;
+  int threads;  // 0 where the geometry says
+};
+
+const Entry& entryOf(KernelKind kind) {
+  static constexpr std::array<Entry, 5> kEntries{{{"ampere", "AttentionParams", 0},
+                                                  {"hopper", "HopperParams", 0},
+                                                  {"merge", "AttentionParams", kMergeThreads},
+                                                  {"append", "AppendParams", kAppendWarps * kWarpSize},
+                                                  {"blank", "BlankParams", kBlankThreads}}};
+  return kEntries.at(static_cast<size_t>(kind));
+}
 
 bool attends(KernelKind kind) { return kind == KernelKind::kAmpere || kind == KernelKind::kHopper; }
 
@@ -106,7 +127,8 @@ AttentionShape canonical(AttentionShape shape) {
   if (Geometry{shape, KernelKind::kAmpere, 1, 0}.teamWarps() > kMaxComputeWarps) shape.rows /= 2;
   if (shape.alignment < 4) shape.alignment = 1;
   // A cache that merely passes one tensor twice need not miss the shipped kernels.
-  if (shape.values.dim == shape.keys.dim && shape.keys.dim <= 256) shape.options &= ~kValuesInKeys;
+  if (shape.values.dim == shape.keys.dim && shape.keys.dim <= 256 && !shape.has(kScores))
+    shape.options &= ~kValuesInKeys;
   return shape;
 }
 
@@ -132,12 +154,14 @@ KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int ar
 
 KernelSpec mergeSpec(int arch) { return {{{}, KernelKind::kMerge, 0, 0}, arch, 0}; }
 KernelSpec appendSpec(int arch) { return {{{}, KernelKind::kAppend, 0, 0}, arch, 0}; }
+KernelSpec blankSpec(int arch) { return {{{}, KernelKind::kBlank, 0, 0}, arch, 0}; }
 
 std::vector<KernelSpec> precompiledSpecs(int arch) {
   std::vector<KernelSpec> specs{mergeSpec(arch), appendSpec(arch)};
   const auto add = [&](const AttentionShape& shape) {
     specs.push_back(attentionSpec(shape, XQAKernelType::kAMPERE_WARP_SPECIALIZED, arch));
-    if (arch == 90) specs.push_back(attentionSpec(shape, XQAKernelType::kHOPPER_WARP_SPECIALIZED, arch));
+    if (arch == 90 && !shape.has(kMask))
+      specs.push_back(attentionSpec(shape, XQAKernelType::kHOPPER_WARP_SPECIALIZED, arch));
   };
   for (const Element type : {Element::kFloat16, Element::kBFloat16}) {
     const auto addPlain = [&](const VectorShape& vector, int rows) { add({type, vector, vector, rows}); };
@@ -145,24 +169,25 @@ std::vector<KernelSpec> precompiledSpecs(int arch) {
       for (const int dim : {64, 128, 256}) addPlain({type, dim}, rows);
       for (const int dim : {64, 128}) addPlain({Element::kFloat8E4M3, dim}, rows);
     }
+    for (const int dim : {64, 128}) add({type, {type, dim}, {type, dim}, 8, 16, kSharedMask});  // a padded batch
     for (const int rows : {32, 64}) addPlain({type, 128}, rows);
     for (const int rows : {16, 32, 64}) add({type, {type, 576}, {type, 512}, rows, 16, kValuesInKeys});
   }
   return specs;
 }
 
-int KernelSpec::threads() const {
-  return attends(kind) ? warps() * kWarpSize : kind == KernelKind::kMerge ? kMergeThreads : kAppendWarps * kWarpSize;
-}
+int KernelSpec::threads() const { return attends(kind) ? warps() * kWarpSize : entryOf(kind).threads; }
 
 std::string KernelSpec::name() const {
-  if (!attends(kind)) return kind == KernelKind::kMerge ? "xqa_merge" : "xqa_append";
+  std::string name = std::string("xqa_") + entryOf(kind).header;
+  if (!attends(kind)) return name;
 
-  std::string name = std::string(isHopper() ? "xqa_hopper_" : "xqa_ampere_") + nameOf(shape.type);
+  name += std::string("_") + nameOf(shape.type);
   const std::string keys = describe(shape.keys, shape.type), values = describe(shape.values, shape.type);
   name += "_d" + keys + (values == keys ? "" : "_v" + values) + "_rows" + std::to_string(shape.rows);
   if (shape.alignment != 16) name += "_align" + std::to_string(shape.alignment);
   for (const auto& [option, suffix] : kOptionNames) name += shape.has(option) ? suffix : "";
+  if (shape.has(kScores)) name += std::to_string(shape.groupFactor);
   return name + "_t" + std::to_string(teams) + "s" + std::to_string(stages) + "b" + std::to_string(blocksPerSM);
 }
 
@@ -172,15 +197,7 @@ std::string KernelSpec::target() const {
 }
 
 std::string KernelSpec::source() const {
-  struct Entry {
-    const char *header, *params;
-  };
-  constexpr std::array<Entry, 4> kEntries{{{"ampere", "AttentionParams"},
-                                           {"hopper", "HopperParams"},
-                                           {"merge", "AttentionParams"},
-                                           {"append", "AppendParams"}}};
-  const Entry& entry = kEntries.at(static_cast<size_t>(kind));
-
+  const Entry& entry = entryOf(kind);
   std::string source = "#include \"kernels/geometry.h\"\nusing namespace xqa::detail;\n";
   std::string bounds = std::to_string(threads());
   if (attends(kind)) {

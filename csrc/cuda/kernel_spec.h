@@ -17,7 +17,7 @@ struct Tuning {
   int shortestRun = 0;  // of one block, in tiles
 };
 
-// The merge and append kernels use only `kind` of their geometry.
+// Kernels that do not attend use only `kind` of their geometry.
 struct KernelSpec : Geometry {
   int arch;  // 10 x major + minor
   int blocksPerSM;
@@ -37,6 +37,7 @@ AttentionShape canonical(AttentionShape shape);
 KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int arch, const Tuning& tuning = {});
 KernelSpec mergeSpec(int arch);
 KernelSpec appendSpec(int arch);
+KernelSpec blankSpec(int arch);
 
 // The cubins that ship for one architecture.
 std::vector<KernelSpec> precompiledSpecs(int arch);

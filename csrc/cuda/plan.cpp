@@ -12,13 +12,16 @@ constexpr int kQueryBytes = 2;
 
 bool isPacked(const Problem& problem) { return problem.cuSeqlensQ.data != nullptr; }
 
+bool givesScores(const Problem& problem) { return problem.scoring != Scoring::kNone; }
+
 // The shared prefix gets a pass of its own where every row sees all of it, in the same way. Otherwise each request
 // reads it for itself, from request 0.
 bool readsPrefixOnce(const Problem& problem) {
   return problem.cache.sharedPrefix > 0 && problem.batch > 1 && !problem.batchInvariant &&
          !problem.tokenLists.present && problem.window == kMaxTokens && problem.chunk == 0 &&
          problem.seqStarts.data == nullptr && problem.alibiSlopes.data == nullptr && problem.cache.cyclicFrom < 0 &&
-         !problem.mask.isPresent() && (!problem.seesLaterTokens || problem.lookahead == kMaxTokens);
+         !problem.mask.isPresent() && !givesScores(problem) &&
+         (!problem.seesLaterTokens || problem.lookahead == kMaxTokens);
 }
 
 // The same tensor as one request's tokens. `canServe` has seen to it that they are evenly spaced.
@@ -30,6 +33,11 @@ TokenTensor flattened(const Problem& problem, TokenTensor tensor) {
 // To the shared prefix, the whole batch's queries are one request's, without causality.
 Problem narrowedTo(Span span, Problem problem) {
   const IndexArray boundary{nullptr, 0, 0, false, problem.cache.sharedPrefix};
+  if (givesScores(problem) && problem.qv.data == nullptr) {  // values that lie in the keys are not read
+    problem.cache.v = problem.cache.k;
+    problem.cache.valuesInKeys = true;
+    problem.valueDim = problem.dim;
+  }
   if (span == Span::kAfterSharedPrefix) problem.seqStarts = boundary;
   if (span != Span::kSharedPrefix) return problem;
   problem.q = flattened(problem, problem.q);
@@ -57,12 +65,17 @@ bool canServe(const Problem& problem, const TokenTensor& tensor) {
 }
 
 // A tensor in the workspace, with a vector of `bytes` for each new token and head.
-TokenTensor scratchTensor(const Problem& problem, char* data, Int64 bytes) {
-  const Int64 tokenStride = bytes * problem.heads;
+TokenTensor scratchTensor(const Problem& problem, char* data, Int64 bytes, std::optional<int> heads = {}) {
+  const Int64 tokenStride = bytes * heads.value_or(problem.heads);
   return {data, isPacked(problem) ? 0 : tokenStride * problem.maxQLen, tokenStride, bytes, kQueryBytes};
 }
 
 Int64 prefixResultBytes(const Problem& problem) { return 4 * partialPitch(problem.valueDim); }
+
+Int64 runningScoreBytes(const Problem& problem) {
+  return 4 *
+         roundUp<Int64>(problem.tokenLists.present ? problem.tokenLists.length : problem.cache.capacity, kTileTokens);
+}
 
 AppendParams appendParams(const Problem& problem, const Plan& plan) {
   const Cache& cache = problem.cache;
@@ -95,7 +108,9 @@ class Planner {
   Plan make() && {
     if (problem_.attends) reserveQueries();
     addAppend();
-    if (problem_.attends && readsPrefixOnce(problem_)) {
+    if (givesScores(problem_)) {
+      addScores();
+    } else if (problem_.attends && readsPrefixOnce(problem_)) {
       plan_.prefixResultsOffset = reserveForRows(prefixResultBytes(problem_));
       addPasses(Span::kSharedPrefix);
       addPasses(Span::kAfterSharedPrefix);
@@ -135,6 +150,21 @@ class Planner {
     const int blockVectors = std::max(1, 4 / params.warpsPerVector);
     addLaunch(appendSpec(target_.arch), problem_.tokens, std::min(ceilDiv(params.vectors, blockVectors), 256),
               blockVectors * params.warpsPerVector * kWarpSize, 0);
+  }
+
+  // Only a table can turn out faulty on the way, and that is rare, so the last launch has one block for each request.
+  void addScores() {
+    const Int64 chunks = Int64{problem_.maxQLen} * problem_.kvHeads * ceilDiv(problem_.cache.capacity, kBlankSlots);
+    const Int64 height = std::clamp<Int64>(chunks, 1, ceilDiv(16 * target_.smCount, problem_.batch + 1));
+    addLaunch(blankSpec(target_.arch), problem_.batch + (isPacked(problem_) ? 1 : 0), height, kBlankThreads, 0);
+    addPasses(Span::kAll);
+    if (problem_.group > plan_.launches.back().spec.shape.rows) {
+      plan_.runningScoresOffset = reserve(runningScoreBytes(problem_) * problem_.tokens * problem_.kvHeads);
+    }
+    plan_.lostTokensOffset = reserve(problem_.batch * Int64{sizeof(int)});
+    if (problem_.cache.addressing != Addressing::kLinear && problem_.batch > 0) {
+      addLaunch(blankSpec(target_.arch), problem_.batch, 1, kBlankThreads, 0);
+    }
   }
 
   // In a mixed batch the decodes get a pass of their own, or one chunk would move them all to the kernel for 64 rows.
@@ -181,6 +211,9 @@ AttentionParams attentionParams(const Problem& problem, const Plan& plan, const 
   AttentionParams params{narrowedTo(pass.span, problem), pass.schedule};
   params.schedule.splits = reinterpret_cast<Split*>(workspace + pass.splitsOffset);
   params.schedule.partials = reinterpret_cast<float*>(workspace + pass.partialsOffset);
+  params.schedule.lostTokens = reinterpret_cast<int*>(workspace + plan.lostTokensOffset);
+  params.schedule.runningScores =
+      scratchTensor(problem, workspace + plan.runningScoresOffset, runningScoreBytes(problem), problem.kvHeads);
   if (pass.span != Span::kAll) {
     params.schedule.prefixResults =
         scratchTensor(problem, workspace + plan.prefixResultsOffset, prefixResultBytes(problem));
@@ -205,6 +238,11 @@ void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, co
       params.moves[2].scratch = attended.q;
       params.moves[3].scratch = attended.qv;
       params.dropped = dropped;
+      launch(each, &params);
+      continue;
+    }
+    if (each.spec.kind == KernelKind::kBlank) {
+      BlankParams params{problem, reinterpret_cast<int*>(scratch + plan.lostTokensOffset), each.pass > 0};
       launch(each, &params);
       continue;
     }

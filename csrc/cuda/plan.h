@@ -36,7 +36,7 @@ struct Plan {
   std::vector<Launch> launches;  // in order; none for an empty call
   std::vector<Pass> passes;
   std::optional<size_t> qOffset, qvOffset;  // where the append kernel copies them to, if it must
-  size_t prefixResultsOffset = 0, workspaceBytes = 0;
+  size_t prefixResultsOffset = 0, runningScoresOffset = 0, lostTokensOffset = 0, workspaceBytes = 0;
   std::vector<TensorMapShape> tensorMaps;
   std::string note;  // why the Hopper kernel was passed over
 };

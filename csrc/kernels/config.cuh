@@ -21,6 +21,10 @@ struct Choice<false, First, Second> {
 template <bool kFirst, typename First, typename Second>
 using Either = typename Choice<kFirst, First, Second>::Type;
 
+// Logits are in base 2, which saves a multiplication, unless the caller's own numbers are added to them: those must
+// round as they would in torch, and not overflow. This is what a logit of 1 becomes.
+constexpr float kLogitUnit = has(kBias | kScores) ? 1 : kLog2E;
+
 constexpr int kValueDim = kGeometry.shape.values.dim;
 constexpr int kRowTile = kGeometry.shape.rows;
 constexpr int kWarpRows = kGeometry.warpRows();

@@ -12,10 +12,26 @@ constexpr int kMaxComputeWarps = 8;
 constexpr int kMaxStages = 16;
 constexpr int kLineBytes = 256, kRingsBytes = 1024, kStashBytes = 160;
 
-enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend };
+enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend, kBlank };
 
 // They continue Option, for what only the CUDA kernels are specialised on.
-enum KernelOption : unsigned { kSoftcap = 32, kAlibi = 64, kQv = 128, kValuesInKeys = 256, kChannelScales = 512 };
+enum KernelOption : unsigned {
+  kSoftcap = 1 << 5,
+  kAlibi = 1 << 6,
+  kQv = 1 << 7,
+  kValuesInKeys = 1 << 8,
+  kChannelScales = 1 << 9,
+  kSharedMask = 1 << 10,  // of bools, the same for all of a unit's rows; never with lists
+  kRowMask = 1 << 11,     // of bools
+  kBias16 = 1 << 12,
+  kBias32 = 1 << 13,
+  kIndexScores = 1 << 14,
+  kAttentionScores = 1 << 15,
+
+  kBias = kBias16 | kBias32,
+  kMask = kSharedMask | kRowMask | kBias,
+  kScores = kIndexScores | kAttentionScores,
+};
 
 // A cached key, or value.
 struct VectorShape {
@@ -39,6 +55,7 @@ struct AttentionShape {
   int rows = 8;          // query heads per KV head x new tokens
   int alignment = 16;    // of every cached vector's first byte and size, up to 16
   unsigned options = 0;  // of Option and KernelOption
+  int groupFactor = 1;   // with scores: the largest power of two, up to 32, that divides the group
 
   XQA_INLINE constexpr bool has(unsigned option) const { return (options & option) != 0; }
   XQA_INLINE constexpr int widest() const { return greater(keys.dim + (has(kQv) ? values.dim : 0), values.dim); }
@@ -78,6 +95,7 @@ struct Geometry {
   }
   XQA_INLINE constexpr int warpRows() const {
     if (usesWgmma()) return 16;
+    if (shape.has(kScores) && shape.widest() <= 128) return lesser(shape.rows, 32);  // they have no outputs
     return lesser(shape.rows, isSliced() ? (warpQueryChannels() <= 160 ? 32 : 16) : shape.widest() <= 128 ? 16 : 8);
   }
   XQA_INLINE constexpr int teamWarps() const { return shape.rows / warpRows() * slices(); }
@@ -95,10 +113,10 @@ struct Geometry {
   XQA_INLINE constexpr int stageTiles() const { return usesWgmma() ? 4 / slices() : teams; }
   XQA_INLINE constexpr int stageBytes() const { return stageTiles() * tileBytes(); }
 
-  // A tile's notes: its keys' scales, its values', and with lists its tokens.
+  // A tile's notes: its keys' scales, its values', and with lists its tokens, or else with a mask a ShownTile.
   XQA_INLINE constexpr int noteBytes() const {
     const int scales = shape.keys.scaleBytes() + (shape.has(kValuesInKeys) ? 0 : shape.values.scaleBytes());
-    return kTileTokens * (scales + (shape.has(kLists) ? 4 : 0));
+    return kTileTokens * (scales + (shape.has(kLists) ? 4 : shape.has(kMask) ? 1 : 0));
   }
 
   // wgmma reads the queries from shared memory, and on mma.sync teams share them there. The pitch avoids bank
@@ -113,13 +131,19 @@ struct Geometry {
   // Beside the outputs of 32 rows, only 112 channels of queries fit in registers. The last steps of q, of 16 channels
   // each, are parked in shared memory.
   XQA_INLINE constexpr int parkedSteps() const {
-    return warpRows() == 32 ? clamped(warpQueryChannels() - 112, 0, warpChannels(shape.keys)) / 16 : 0;
+    return isSliced() && warpRows() == 32 ? clamped(warpQueryChannels() - 112, 0, warpChannels(shape.keys)) / 16 : 0;
   }
   XQA_INLINE constexpr int parkedBytes() const { return computeWarps() * warpRows() * parkedSteps() * 32; }
   // Where the slices add up their products, and on mma.sync hand back the weights.
   XQA_INLINE constexpr int exchangeBytes() const {
     if (!isSliced()) return 0;
     return 4 * shape.rows * stageTiles() * kTileTokens * (usesWgmma() ? 2 * slices() : slices() + 1);
+  }
+
+  // For scores a warp sums spans of rows, and the spans of a group meet in shared memory.
+  XQA_INLINE constexpr int spanRows() const { return lesser(shape.groupFactor, isSliced() ? 8 : warpRows()); }
+  XQA_INLINE constexpr int spanBytes() const {
+    return shape.has(kScores) ? 4 * teams * shape.rows / spanRows() * kTileTokens : 0;
   }
 
   // Outputs leave through scratch, `roundRows` at a time. The pitch avoids bank conflicts.
@@ -140,7 +164,8 @@ struct Geometry {
     return greater(queryOffset() + queryBytes(), scratchOffset() + scratchBytes());
   }
   XQA_INLINE constexpr int parkedOffset() const { return exchangeOffset() + exchangeBytes(); }
-  XQA_INLINE constexpr int noteOffset() const { return parkedOffset() + parkedBytes(); }
+  XQA_INLINE constexpr int spanOffset() const { return parkedOffset() + parkedBytes(); }
+  XQA_INLINE constexpr int noteOffset() const { return spanOffset() + spanBytes(); }
   XQA_INLINE constexpr int lineOffset() const { return noteOffset() + stages * stageTiles() * noteBytes(); }
   XQA_INLINE constexpr int controlOffset() const { return lineOffset() + kLineBytes; }
   XQA_INLINE constexpr int sharedBytes() const {

@@ -1,15 +1,14 @@
-// From scaled dot products to logits in base 2: softcap, ALiBi, mask.
+// From scaled dot products to logits, in kLogitUnit: softcap, ALiBi, the caller's mask, and what a query sees.
 #pragma once
 
-#include "kernels/schedule.cuh"
-#include "kernels/tile.cuh"
+#include "kernels/mask.cuh"
 
 namespace xqa::detail {
 
 // What to multiply q.k by. Not in an FMA with the softmax's subtraction, though, which must cancel the largest logit
 // exactly however large it is.
 XQA_INLINE float logitScale(const Problem& problem) {
-  return has(kSoftcap) ? problem.scale / problem.softcap : problem.scale * kLog2E;
+  return has(kSoftcap) ? problem.scale / problem.softcap : problem.scale * kLogitUnit;
 }
 
 // `Layout` says which of the unit's rows and of a tile's tokens each lane holds.
@@ -20,7 +19,9 @@ class Logits {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
       if constexpr (kKeepsSights) sights_[i] = findSight(i);
-      if constexpr (has(kAlibi)) slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row(i).head) * kLog2E;
+      if constexpr (has(kAlibi))
+        slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row(i).head) * kLogitUnit;
+      if constexpr (has(kRowMask | kBias)) maskRows_[i] = MaskRow(problem, piece.unit, row(i));
     }
   }
 
@@ -44,11 +45,20 @@ class Logits {
 #pragma unroll
       for (int k = 0; k < Layout::kRows * Layout::kTokens; ++k) {
         float& x = products[k / Layout::kTokens][tile * Layout::kTokens + k % Layout::kTokens];
-        x = __fmul_rn(tanhf(x), problem_.softcap * kLog2E);
+        x = __fmul_rn(tanhf(x), problem_.softcap * kLogitUnit);
       }
     }
     if constexpr (has(kAlibi)) {
       forEach([&](float& x, int i, int, int at) { x -= slopes_[i] * static_cast<float>(abs(sight(i).position - at)); });
+    }
+    if constexpr (has(kSharedMask)) {
+      const unsigned shown = stage.shownTile().tokens >> Layout::token(0);
+      forEach([&](float& x, int, int token, int) {
+        if ((shown >> (token - firstPlace - Layout::token(0)) & 1) == 0) x = -infinity();
+      });
+    } else if constexpr (has(kMask)) {
+      forEach(
+          [&](float& x, int i, int token, int) { x = maskRows_[i].applied(problem_.mask, piece_.request, token, x); });
     }
     if (!has(kLists) && piece_.tokens.allSee(firstPlace, kTileTokens)) return;
     forEach([&](float& x, int i, int token, int at) {
@@ -80,6 +90,7 @@ class Logits {
   const Piece& piece_;
   Sight sights_[Layout::kRows];
   float slopes_[Layout::kRows];
+  MaskRow maskRows_[Layout::kRows];
 };
 
 }  // namespace xqa::detail

@@ -54,23 +54,41 @@ class SliceExchange {
   int origin_ = kExchangeOffset + sliceGroupIndex() * kGroupBytes + 16 * laneIndex();
 };
 
-class MmaAttention {
- public:
-  static constexpr int kTiles = 1;
+// The first half, which scores share.
+class MmaLogits {
+ protected:
+  using Layout = Either<kSlices == 1, MmaLayout, SliceExchange::Layout>;
 
-  // Every computing warp must call this.
-  XQA_INLINE MmaAttention(const Problem& problem, const Piece& piece)
+  XQA_INLINE MmaLogits(const Problem& problem, const Piece& piece)
       : keyProducts_(problem, piece.unit),
         valueProducts_(problem, piece.unit),
         logits_(problem, piece),
         hasRows_(kRowGroups == 1 || firstRowOfWarp() < piece.unit.rows) {}
 
   template <int kStageTiles>
+  XQA_INLINE void multiply(const Stage<kStageTiles>& stage, Scores& products) const {
+    keyProducts_.score(stage, products);
+    valueProducts_.score(stage, products);
+  }
+
+  DotProducts<Keys> keyProducts_;
+  Either<has(kQv), DotProducts<Values>, NoProducts> valueProducts_;
+  Logits<Layout> logits_;
+  bool hasRows_;
+};
+
+class MmaAttention : MmaLogits {
+ public:
+  static constexpr int kTiles = 1;
+
+  // Every computing warp must call this.
+  XQA_INLINE MmaAttention(const Problem& problem, const Piece& piece) : MmaLogits(problem, piece) {}
+
+  template <int kStageTiles>
   XQA_INLINE void attend(const Stage<kStageTiles>& stage, const int (&firstPlaces)[kTiles]) {
     if (!hasRows_) return;
     Scores scores;
-    keyProducts_.score(stage, scores);
-    valueProducts_.score(stage, scores);
+    multiply(stage, scores);
     Weights weights[kRowBlocks];
     weigh(stage, firstPlaces[0], scores, weights);
     values_.add(stage, weights);
@@ -85,8 +103,6 @@ class MmaAttention {
   }
 
  private:
-  using Layout = Either<kSlices == 1, MmaLayout, SliceExchange::Layout>;
-
   template <int kStageTiles>
   XQA_INLINE void weigh(const Stage<kStageTiles>& stage, int firstPlace, Scores& scores,
                         Weights (&weights)[kRowBlocks]) {
@@ -123,12 +139,8 @@ class MmaAttention {
     values_.admit(stage, products);
   }
 
-  DotProducts<Keys> keyProducts_;
-  Either<has(kQv), DotProducts<Values>, NoProducts> valueProducts_;
-  Logits<Layout> logits_;
   OnlineSoftmax<Layout> softmax_;
   WeightedValues values_;
-  bool hasRows_;
 };
 
 }  // namespace xqa::detail

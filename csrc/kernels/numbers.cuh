@@ -12,6 +12,17 @@ XQA_INLINE float infinity() { return __uint_as_float(kInfinityBits); }
 XQA_INLINE float notANumber() { return __uint_as_float(kNaNBits); }
 XQA_INLINE float powerOfTwo(int exponent) { return __uint_as_float((127 + exponent) << 23); }
 
+// A bias may be as low as the lowest float, which has no float in base 2. So from where neighbouring floats are too far
+// apart to share any weight, a logit is only shifted.
+constexpr float kLargestShift = 1 << 26;
+XQA_INLINE float biasedToBase2(float x) { return x + fminf(fmaxf(x * (kLog2E - 1), -kLargestShift), kLargestShift); }
+XQA_INLINE float biasedFromBase2(float x) { return x - fminf(fmaxf(x * (1 - kLn2), -kLargestShift), kLargestShift); }
+
+XQA_INLINE float maxOrNaN(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // `type` is float16 or bfloat16.
 XQA_INLINE unsigned packPair(Element type, float low, float high) {
   unsigned pair;

@@ -69,6 +69,10 @@ struct Schedule {
   // The shared prefix's partial result for every row, which one launch gives and the others take.
   TokenTensor prefixResults;
   bool givesPrefixResults;
+
+  // For scores: the sums so far, by place, of a group that takes several row tiles; and a flag for each request.
+  TokenTensor runningScores;
+  int* lostTokens;
 };
 
 struct AttentionParams {
@@ -85,6 +89,14 @@ constexpr int kMapElementBytes = 2;  // whatever the format
 struct HopperParams {
   TensorMap keys, values;  // [row, head, slot, channel], copied a panel of one tile at a time
   AttentionParams attention;
+};
+
+constexpr int kBlankThreads = 128, kBlankSlots = 8192;  // a block fills so many slots of a row at a time
+
+struct BlankParams {
+  Problem problem;
+  int* lostTokens;
+  bool isAfterwards;
 };
 
 // A thread of the append kernel takes four channels, and a vector whole warps.

@@ -6,8 +6,8 @@
 
 namespace xqa::detail {
 
-// Below every logit but finite, so that the difference of two references is never NaN.
-constexpr float kNoReference = -3e38f;
+// Above no logit but finite, so that the difference of two references is never NaN.
+constexpr float kNoReference = -0x1.fffffep127f;
 
 // Four channels of a row. Each token has the weight 2^(logit - reference).
 struct Partial {
@@ -77,7 +77,9 @@ XQA_INLINE void finishRow(const AttentionParams& params, Element type, const Uni
   whole.scaleValues(whole.sum == 0 ? 0 : __fdividef(1, whole.sum * problem.outScale.of()));
   storeOutput(problem, type, addressOf(problem.out, unit, row) + channel * problem.out.channelStride, whole.values);
   if (channel == 0 && problem.lse.data != nullptr) {
-    *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) = (whole.reference + __log2f(whole.sum)) * kLn2;
+    const float lse = whole.reference + __log2f(whole.sum);
+    *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) =
+        problem.mask.kind == Mask::Kind::kBias ? biasedFromBase2(lse) : lse * kLn2;
   }
 }
 

@@ -142,6 +142,11 @@ XQA_INLINE void mma(float& c0, float& c1, float& c2, float& c3, const unsigned (
 #undef XQA_MMA
 }
 
+XQA_INLINE int highestBit(unsigned bits) {
+  asm("bfind.u32 %0, %0;" : "+r"(bits));
+  return bits;
+}
+
 XQA_INLINE unsigned chooseBits(unsigned mask, unsigned whereSet, unsigned elsewhere) {
   asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(whereSet) : "r"(elsewhere), "r"(mask));
   return whereSet;

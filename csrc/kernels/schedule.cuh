@@ -19,6 +19,9 @@ struct Piece {
   int slot;  // for its partial result, or kUnsplit
 };
 
+// Scores are sums over a group, so their units hold whole queries, and the host says how many rows that makes.
+XQA_INLINE int unitRows(const AttentionParams& params) { return has(kScores) ? params.schedule.rowTile : kRowTile; }
+
 class Run {
  public:
   // A small call's time is mostly latency, so a plain one finds its first piece with code that is compiled without the
@@ -94,7 +97,7 @@ class Run {
       const int batch = params.problem.batch;
       Request request = loadRequest<kEnabled>(params.problem, lesser(index, batch - 1));
       if (index >= batch) request.length = 0;
-      return {request, Workload::of<kEnabled>(params, request, kRowTile)};
+      return {request, Workload::of<kEnabled>(params, request, unitRows(params))};
     }
   };
 
@@ -137,7 +140,7 @@ class Run {
     if constexpr (!kIsPlain) request = shuffled(own.request, lane);
     const unsigned parts = kIsPlain ? 1 : shuffle(own.work.parts, lane),
                    unit = parts == 1 ? latest_.item : latest_.item / parts;
-    const UnitTokens found = UnitTokens::at<kEnabled>(params.problem, request, unit, kRowTile);
+    const UnitTokens found = UnitTokens::at<kEnabled>(params.problem, request, unit, unitRows(params));
     piece = {request, found.unit, found.tokens, TileList::of(found.tokens), 0, 0, kUnsplit};
     piece.endTile = piece.tiles.count;
     if (parts > 1) cutFixed(params.schedule, unit, parts, piece);

@@ -35,7 +35,7 @@ class OnlineSoftmax {
     for (int i = 0; i < Layout::kRows; ++i) {
 #pragma unroll
       for (float& logit : logits[i]) {
-        logit = fastExp2(logit - references_[i]);
+        logit = weightOf(logit - references_[i]);
         sums_[i] += logit;
       }
     }
@@ -46,15 +46,18 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
       const float sum = acrossRow(sums_[i], [](float a, float b) { return a + b; });
-      if (Layout::token(0) == 0) scratch.storeTail(Layout::row(i), references_[i], faulty ? notANumber() : sum);
+      const float reference = has(kBias) ? biasedToBase2(references_[i]) : references_[i];
+      if (Layout::token(0) == 0) scratch.storeTail(Layout::row(i), reference, faulty ? notANumber() : sum);
     }
   }
 
  private:
   // A reference may lag the largest logit by kSlack, so nearly every tile skips the shuffles and the rescaling.
   // Float16 weights are lifted towards the top of their range as well, which keeps small ones from vanishing.
-  static constexpr float kSlack = 8;
-  static constexpr float kLift = Values::kMathType == Element::kFloat16 ? 7 : 0;
+  static constexpr float kDoubling = kLogitUnit / kLog2E, kSlack = 8 * kDoubling;
+  static constexpr float kLift = Values::kMathType == Element::kFloat16 ? 7 * kDoubling : 0;
+
+  XQA_INLINE static float weightOf(float logit) { return fastExp2(kDoubling == 1 ? logit : logit * kLog2E); }
 
   template <typename Combine>
   XQA_INLINE static float acrossRow(float x, Combine combine) {
@@ -68,7 +71,7 @@ class OnlineSoftmax {
   XQA_INLINE float moveReference(int i, float largest) {
     const float reference =
         fmaxf(references_[i], acrossRow(largest, [](float a, float b) { return fmaxf(a, b); }) - kLift);
-    const float factor = fastExp2(references_[i] - reference);
+    const float factor = weightOf(references_[i] - reference);
     references_[i] = reference;
     sums_[i] *= factor;
     return factor;

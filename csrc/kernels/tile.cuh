@@ -55,6 +55,12 @@ struct Side {
 using Keys = Side<false>;
 using Values = Side<true>;
 
+// What the copier found of a tile that the mask does not hide.
+struct alignas(8) ShownTile {
+  int firstPlace;   // negative: there are no more
+  unsigned tokens;  // a bit for each that a shared mask shows
+};
+
 // Where some tiles lie in the ring, and their notes beside it.
 template <int kTiles>
 struct Stage {
@@ -75,6 +81,7 @@ struct Stage {
   }
 
   // Only stages of one tile have notes.
+  XQA_INLINE ShownTile& shownTile() const { return sharedAt<ShownTile>(notes + kNoteBytes - sizeof(ShownTile)); }
   XQA_INLINE int& listedToken(int index) const { return sharedAt<int>(notes + kNoteBytes - 4 * (kTileTokens - index)); }
 };
 

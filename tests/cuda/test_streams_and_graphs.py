@@ -102,6 +102,26 @@ def test_a_graph_replays_with_new_lengths(gpu):
     assert gpu.run(replay_after_a_larger_call) == [1, 0, 2, 0]
 
 
+def replay_with_a_new_mask(gpu):
+    inputs = q, _, seq_lens = ramp_inputs([1, 1], slots=SPLIT, device=gpu.device)
+    mask, weights = torch.ones(2, 1, 1, SPLIT, dtype=torch.bool, device=gpu.device), torch.ones_like(q[..., 0])
+    results = []
+
+    def step():
+        results[:] = decode(inputs, "jit", mask=mask), xqa.index_scores(*inputs, weights, mask=mask, impl="jit")
+
+    replay = gpu.capture(step)
+    seq_lens.copy_(torch.tensor([200, 9]))
+    mask[0, ..., :101] = False
+    replay()
+    return value_of_each(results[0]), (results[1] == 0).sum(dim=-1).flatten().tolist()
+
+
+@on_each_gpu()
+def test_masks_and_scores_replay_with_new_contents(gpu):
+    assert gpu.run(replay_with_a_new_mask) == ([150, 4], [99, 9])
+
+
 def compile_during_capture(gpu):
     log = Log()
     return replay_after_a_larger_call(gpu, "jit"), len(log.compilations)

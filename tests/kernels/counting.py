@@ -123,10 +123,10 @@ def _count_here(
     if listed:
         options["token_indices"] = torch.stack([torch.randperm(length)[:listed] for length in seq_lens]).int()
 
-    driver = ctypes.CDLL("libcuda.so.1")
+    function, driver = options.pop("function", xqa.decode_attention), ctypes.CDLL("libcuda.so.1")
     with tempfile.NamedTemporaryFile("r") as report:
         driver.ptxsimSetReport(report.name.encode())
-        xqa.decode_attention(q, kv, torch.tensor(seq_lens, dtype=torch.int32), impl="jit", **options)
+        function(q, kv, torch.tensor(seq_lens, dtype=torch.int32), impl="jit", **options)
         driver.ptxsimSetReport(None)
         launches = [json.loads(line) for line in report]
 

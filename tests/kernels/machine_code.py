@@ -26,11 +26,15 @@ class Listing:
     def of(prefix):
         """The one kernel whose name begins so."""
         (spec,) = (spec for spec in _C.precompiled_specs(90) if spec.name.startswith(prefix))
-        (disassembler,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
         with tempfile.NamedTemporaryFile() as cubin:
             cubin.write(_C.jit_compile(spec).cubin.image)
             cubin.flush()
-            return Listing(subprocess.check_output([disassembler, "-c", cubin.name], text=True))
+            return Listing.read(cubin.name)
+
+    @staticmethod
+    def read(path):
+        (disassembler,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+        return Listing(subprocess.check_output([disassembler, "-c", path], text=True))
 
     def find(self, pattern):
         return [index for index, text in enumerate(self.instructions) if re.search(pattern, text)]
