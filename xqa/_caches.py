@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from xqa._dispatch.call import CACHE_FIELDS, Call, channels_of
-from xqa._torch.inductor import find_pools, from_bytes
+from xqa._torch.inductor import UNPOOLED, find_pools, from_bytes
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]
@@ -38,6 +38,7 @@ class KVCache:
         layout: Layout,
         scales: tuple[float | Array, float | Array],
         token_scales: tuple[Array | None, Array | None],
+        single_use: bool,
     ) -> None:
         if layout not in ("HND", "NHD"):
             raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
@@ -46,11 +47,11 @@ class KVCache:
         self.layout = layout
         self.k_scale, self.v_scale = scales
         self._k_token_scales, self._v_token_scales = token_scales
-        self._find_pools()
+        self._find_pools(single_use)
 
-    def _find_pools(self) -> None:
+    def _find_pools(self, single_use: bool = False) -> None:
         self._arrays = self._k, self._v, self._k_token_scales, self._v_token_scales
-        self._pooled = find_pools(self._arrays)
+        self._pooled = UNPOOLED if single_use else find_pools(self._arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         """pickle would make the pools separate copies, which a compiled call would then write in place of K and V."""
@@ -119,6 +120,7 @@ class KVLinearBuffer(KVCache):
             Appending writes them.
         cyclic_from: Token `t` at or past this slot `s` lives in slot `s + (t - s) % (slots - s)`.
         cache_indirection: `[batch, slots]`, the row that holds each slot, for beam search.
+        single_use: Skips the microseconds that prepare a cache to be handed to a compiled function.
     """
 
     def __init__(
@@ -133,8 +135,9 @@ class KVLinearBuffer(KVCache):
         v_token_scales: Array | None = None,
         cyclic_from: int | None = None,
         cache_indirection: Array | None = None,
+        single_use: bool = False,
     ) -> None:
-        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales))
+        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales), single_use)
         self.cyclic_from = cyclic_from
         self.cache_indirection = cache_indirection
 
@@ -152,6 +155,7 @@ class KVBlockArray(KVCache):
             `[kv_heads, dim]`.
         k_token_scales, v_token_scales: Shaped like `k` and `v`, with a further scale for each group of channels.
             Appending writes them.
+        single_use: Skips the microseconds that prepare a cache to be handed to a compiled function.
     """
 
     def __init__(
@@ -165,8 +169,9 @@ class KVBlockArray(KVCache):
         v_scale: float | Array = 1.0,
         k_token_scales: Array | None = None,
         v_token_scales: Array | None = None,
+        single_use: bool = False,
     ) -> None:
-        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales))
+        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales), single_use)
         self.block_table = require_array("block_table", block_table)
 
     def _add_addressing(self, fields: Call) -> None:

@@ -39,19 +39,19 @@ class Pooled(NamedTuple):
     dtypes: str | None = None
 
 
-_UNPOOLED = Pooled((None,) * len(CACHE_FIELDS))
+UNPOOLED = Pooled((None,) * len(CACHE_FIELDS))
 
 
 def find_pools(arrays: tuple[Any, ...]) -> Pooled:
     if torch.compiler.is_compiling():
-        return _UNPOOLED
+        return UNPOOLED
     dtypes: dict[int, torch.dtype] = {}
     sliced, needs_bytes = set(), False
     for array in arrays:
         if array is None:
             continue
         if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
-            return _UNPOOLED
+            return UNPOOLED
         storage, dtype = array.untyped_storage(), array.dtype
         buffer = storage_id(storage)
         needs_bytes |= dtypes.setdefault(buffer, dtype) is not dtype or dtype is E8M0
@@ -61,7 +61,7 @@ def find_pools(arrays: tuple[Any, ...]) -> Pooled:
         views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
         return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
     if not sliced:
-        return _UNPOOLED
+        return UNPOOLED
     # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
     return Pooled(tuple([_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays]))
 

@@ -1,19 +1,22 @@
 """Every private name of torch's that xqa uses, so that a new torch can break only this file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for them in a trace
 
 has_amx = torch.cpu._is_amx_tile_supported
 has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
@@ -37,6 +40,16 @@ def are_ops_observed() -> bool:
         or torch.autograd._profiler_enabled()
         or forward_ad._current_level >= 0
     )
+
+
+def are_ops_transformed() -> bool:
+    """By vmap and its kin, forward-mode differentiation or the TorchScript tracer."""
+    return _are_functorch_transforms_active() or is_in_forward_mode() or torch.jit.is_tracing()
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether it only stands for a tensor, while a graph is lowered."""
+    return type(tensor) is not Tensor and fake_tensor.is_fake(tensor)
 
 
 def is_in_forward_mode() -> bool:
@@ -106,3 +119,35 @@ def outside_tracing() -> Iterator[None]:
             yield
     finally:
         torch.compiler._is_compiling_flag = was_compiling
+
+
+class Diversion:
+    """Sends an aten op to `kernel` in the threads that turn this on, as autocast does: by a dispatch key of its own.
+
+    Every other op skips that key at no cost, where a TorchFunctionMode would take each through Python. Dynamo's guards
+    compare the keys, so a function is compiled once with the diversion and once without.
+    """
+
+    _KEY = "TESTING_ONLY_GenericMode"  # the one key above autograd that torch leaves free for a mode
+
+    def __init__(self, op: str, kernel: Callable[..., Any]) -> None:
+        self._key = torch._C._dispatch_key_parse(self._KEY)
+        self._keys = torch._C.DispatchKeySet(self._key)
+        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, self._KEY)
+        self._libraries[1].impl(op, kernel, self._KEY)
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)  # these dispatch in Python
+        for higher_order in torch._ops._higher_order_ops.values():
+            higher_order.fallthrough(self._key)
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        """The cache of graphs on disk does not compare keys, so it is given a tag. torch 2.6 has neither."""
+        config: Any = torch.compiler.config
+        tag = getattr(config, "cache_key_tag", None)
+        tagged = nullcontext() if tag is None else config.patch(cache_key_tag=tag.removesuffix(self._KEY) + self._KEY)
+        with torch._C._IncludeDispatchKeyGuard(self._key), tagged:
+            yield
+
+    def off(self) -> Any:
+        return torch._C._ExcludeDispatchKeyGuard(self._keys)

@@ -6,13 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Options = dict[str, Any]  # of `decode_attention`
 FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
-
-
-def require_tensors_or_none(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            shape_of(name, value)
 
 
 def shape_of(name: str, tensor: Any, *axes: str) -> torch.Size:
@@ -40,9 +35,9 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
-def widened(tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     """xqa takes FP8 only in a cache. 16 bits hold every FP8 value exactly."""
-    return tensor.to(dtype) if tensor.dtype in FP8 else tensor
+    return tensor.bfloat16() if tensor.dtype in FP8 else tensor
 
 
 def heads_first(lse: Tensor) -> Tensor:

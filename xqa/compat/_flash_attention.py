@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import can_read, integer, owners, shape_of, widened
+from xqa.compat._arguments import Options, can_read, integer, owners, shape_of, widened
 
 Cache = xqa.KVLinearBuffer | xqa.KVBlockArray
-Options = dict[str, Any]  # of `decode_attention`
 
 
 class NewTokens(NamedTuple):
@@ -60,8 +59,8 @@ def cache_of(k_cache: Tensor, v_cache: Tensor, table: Tensor | None, rows: Tenso
             raise ValueError(f"cache_batch_idx must name rows of page_table, which has {len(table)}")
         table = rows[:, None] if table is None else table.index_select(0, rows)  # a row is one large block
     if table is None:
-        return xqa.KVLinearBuffer(k_cache, v_cache, layout="NHD", **scales)
-    return xqa.KVBlockArray(k_cache, v_cache, table, layout="NHD", **scales)
+        return xqa.KVLinearBuffer(k_cache, v_cache, layout="NHD", single_use=True, **scales)
+    return xqa.KVBlockArray(k_cache, v_cache, table, layout="NHD", single_use=True, **scales)
 
 
 def new_tokens_of(k: Any, v: Any, cos: Any, sin: Any, interleaved: bool, *packing: Tensor | None) -> NewTokens | None:
@@ -167,6 +166,6 @@ def _rotated(q: Tensor, rope: xqa.Rope, positions: Tensor) -> Tensor:
     queries = q.detach().flatten(0, -3)
     turned = queries.new_full((1, *queries.shape), torch.nan)  # a GPU skips a position outside the tables
     slots = torch.arange(queries.shape[0], device=q.device)
-    scratch = xqa.KVLinearBuffer(turned, torch.empty_like(turned), layout="NHD")
+    scratch = xqa.KVLinearBuffer(turned, torch.empty_like(turned), layout="NHD", single_use=True)
     xqa.append_kv(scratch, queries, queries, slots=slots, rope=rope, rope_positions=positions.flatten())
     return turned.view(q.shape)

@@ -6,31 +6,33 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import can_read, integer, require_tensors_or_none, shape_of
+from xqa.compat._arguments import Options, can_read, integer, shape_of
 
 Pair = Tensor | tuple[Tensor, Tensor]
 
 
-def stored_parts(kv_cache: Pair, kv_cache_sf: Pair | None, kv_layout: str) -> dict[str, Any]:
-    """K, V and any NVFP4 scales, by the names that a cache takes them under."""
-    if kv_layout not in ("NHD", "HND"):
-        raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {kv_layout!r}")
+def cache_of(
+    kv_cache: Pair, kv_cache_sf: Pair | None, table: Tensor, layout: Any, backend: str, k_scale: Any, v_scale: Any
+) -> xqa.KVBlockArray:
+    if layout not in ("NHD", "HND"):
+        raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {layout!r}")
     k, v = _split("kv_cache", kv_cache)
     if kv_cache_sf is None:
-        if k.dtype == torch.uint8 or v.dtype == torch.uint8:
+        if k.dtype is torch.uint8 or v.dtype is torch.uint8:
             raise ValueError("a uint8 kv_cache is NVFP4, and needs kv_cache_sf")
-        return {"k": k, "v": v}
+        return xqa.KVBlockArray(k, v, table, layout=layout, k_scale=k_scale, v_scale=v_scale, single_use=True)
 
-    parts, nvfp4 = {}, xqa.KVFormat.of("nvfp4")
-    for name, values, scales in zip("kv", (k, v), _split("kv_cache_sf", kv_cache_sf), strict=True):
+    parts, nvfp4 = [], xqa.KVFormat.of("nvfp4")
+    for values, scales in zip((k, v), _split("kv_cache_sf", kv_cache_sf), strict=True):
         if values.dtype not in (torch.uint8, nvfp4.dtype) or scales.dtype not in (torch.uint8, nvfp4.scale_dtype):
-            found = f"{scales.dtype} and {values.dtype}"
-            raise TypeError(f"kv_cache_sf must be float8_e4m3fn or uint8, and its kv_cache uint8, not {found}")
+            raise TypeError(f"kv_cache_sf must be E4M3 and its kv_cache uint8, not {scales.dtype} and {values.dtype}")
         count, scale_dtype = nvfp4.parts(2 * values.shape[-1])["scales"]
         if scales.shape != (*values.shape[:-1], count):
             raise ValueError(f"kv_cache_sf must be shaped like kv_cache, with {count} scales in place of the channels")
-        parts |= {name: values.view(nvfp4.dtype), f"{name}_token_scales": scales.view(scale_dtype)}
-    return parts
+        if parts and backend != "xqa":
+            scales = _in_token_order(scales, layout, backend, table)
+        parts.append(xqa.Encoded(values.view(nvfp4.dtype), scales.view(scale_dtype)))
+    return nvfp4.cache(*parts, table, layout=layout, k_scale=k_scale, v_scale=v_scale, single_use=True)  # type: ignore
 
 
 def _split(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
@@ -45,48 +47,45 @@ def _split(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
     return parts[0], parts[-1]
 
 
-def in_token_order(scales: Tensor, kv_layout: str, backend: str, block_tables: Tensor) -> Tensor:
+def _in_token_order(scales: Tensor, layout: str, backend: str, block_tables: Tensor) -> Tensor:
     """TensorRT-LLM interleaves V's scales in fours of tokens, which no strides describe. Copies the pages in use."""
-    if backend == "xqa":
-        return scales
     if backend == "auto" and not (scales.is_cuda and torch.cuda.get_device_capability(scales.device)[0] == 10):
         raise ValueError("backend must name the order of V's scales: 'trtllm-gen' interleaves them, 'xqa' does not")
-    if kv_layout == "NHD":
-        return in_token_order(scales.transpose(1, 2), "HND", backend, block_tables).transpose(1, 2)
+    if layout == "NHD":
+        return _in_token_order(scales.transpose(1, 2), "HND", backend, block_tables).transpose(1, 2)
     pages, _, page_size, groups = scales.shape
     if page_size % 4:
         raise ValueError(f"kv_cache_sf interleaves V's scales in fours, so the page size cannot be {page_size}")
-    stored = scales.view(torch.uint8)
-    used = block_tables.flatten().clamp(0, pages - 1) if block_tables.numel() < pages else slice(None)
+    stored, is_sparse = scales.view(torch.uint8), shape_of("block_tables", block_tables).numel() < pages
+    used = block_tables.flatten().clamp(0, pages - 1) if is_sparse else slice(None)
     result, chosen = stored.new_empty(stored.shape), stored[used]
     result[used] = chosen.reshape(*chosen.shape[:2], page_size // 4, groups, 4).mT.reshape(chosen.shape)
-    return result.view(scales.dtype)
+    return result
 
 
 def signed(lengths: Tensor) -> Tensor:
-    return lengths.view(torch.int32) if lengths.dtype == torch.uint32 else lengths
+    return lengths.view(torch.int32) if lengths.dtype is torch.uint32 else lengths
 
 
-def drafts(
-    query: Tensor, seq_lens: Tensor, q_len: int, offsets: Tensor | None, mask: Tensor | None, out: Tensor | None
-) -> dict[str, Any]:
-    """The arguments of `decode_attention` that say whose each query is, which drafts it sees, and where it goes."""
-    (batch,), tokens = shape_of("seq_lens", seq_lens, "batch"), query.shape[0]
+def attend(
+    q: Tensor, kv: xqa.KVBlockArray, seq_lens: Tensor, q_len: int, offsets: Any, mask: Any, out: Any, options: Options
+) -> Any:
+    """From packed queries: `q_len` for each request, or as `offsets` says. It adds to `options`."""
+    (batch,), tokens = shape_of("seq_lens", seq_lens, "batch"), q.shape[0]
     if q_len < 1 or (offsets is None and tokens != batch * q_len):
         raise ValueError(f"query has {tokens} tokens for {batch} requests and q_len_per_req={q_len}")
-    call: dict[str, Any] = {"q": query, "seq_lens": signed(seq_lens), "out": out}
+    lengths = signed(seq_lens)
     if offsets is not None:
         if shape_of("the queries' offsets", offsets) != (batch + 1,):
             raise ValueError(f"the queries' offsets must be one longer than seq_lens, got {[*offsets.shape]}")
-        call |= {"cu_seqlens_q": (offsets := signed(offsets)), "max_q_len": q_len}
+        options |= {"cu_seqlens_q": (offsets := signed(offsets)), "max_q_len": q_len}
     elif q_len > 1:
-        call["q"] = query.unflatten(0, (batch, q_len))
-        if out is not None and shape_of("out", out)[:-1] == query.shape[:-1]:
-            call["out"] = out.unflatten(0, (batch, q_len))
+        if out is not None and shape_of("out", out)[:-1] == q.shape[:-1]:
+            out = out.unflatten(0, (batch, q_len))
+        q = q.unflatten(0, (batch, q_len))
     if q_len > 1 and mask is not None:
-        require_tensors_or_none(mask=mask)
-        call["draft_mask"], call["seq_lens"] = _unpacked_mask(mask, q_len, offsets, call["seq_lens"])
-    return call
+        options["draft_mask"], lengths = _unpacked_mask(mask, q_len, offsets, lengths)
+    return xqa.decode_attention(q, kv, lengths, out=out, **options)
 
 
 def _unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +93,7 @@ def _unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Te
 
     Queries that only pad a graph need no rows. Also returns `lengths`, with a fault for a request that lacks its own.
     """
-    row_bytes, size = 4 * -(-q_len // 32), mask.numel() * mask.element_size()
+    row_bytes, size = 4 * -(-q_len // 32), shape_of("mask", mask).numel() * mask.element_size()
     count = size // row_bytes
     is_bits = not mask.is_floating_point() and mask.dtype != torch.bool
     has_rows = mask.dim() <= 1 or mask.shape[-1] * mask.element_size() == row_bytes or count == lengths.numel() * q_len
@@ -115,10 +114,10 @@ def _unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Te
     return seen[(offsets[:-1, None] + bit).clamp(0, count - 1)], lengths.masked_fill(lacks_rows, -1)
 
 
-def logit_options(bmm1_scale: float | Tensor, window_left: Any, sinks: Any) -> tuple[dict[str, Any], float | Tensor]:
+def logit_options(bmm1_scale: float | Tensor, window_left: Any, sinks: Any) -> tuple[Options, float | Tensor]:
     """Also returns the cache's `k_scale`, which is where a scale that lives on the device is read at launch."""
     on_device = type(bmm1_scale) is not float and isinstance(bmm1_scale, Tensor)
-    options: dict[str, Any] = {"scale": 1.0 if on_device else bmm1_scale}
+    options: Options = {"scale": 1.0 if on_device else bmm1_scale}
     if (left := integer("window_left", window_left)) >= 0:
         options["window"] = left + 1
     if sinks is not None:

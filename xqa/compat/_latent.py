@@ -57,7 +57,7 @@ def attend_to_packed(
     narrow = Encoded(keys.data, keys.scales)
 
     def attend(q: Tensor, k: Encoded, v: Encoded, **more: Any) -> tuple[Tensor, Tensor]:
-        kv = KVFormat.cache(k, v, table, layout="NHD")
+        kv = KVFormat.cache(k, v, table, layout="NHD", single_use=True)
         return xqa.decode_attention(q, kv, lengths, return_lse=True, **options | more)
 
     if keys.rotary is None:

@@ -6,16 +6,8 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import can_read, heads_first, shape_of
-from xqa.compat._flash_attention import (
-    Cache,
-    Options,
-    attend_with_cache,
-    cache_of,
-    counts_of,
-    new_tokens_of,
-    options_of,
-)
+from xqa.compat._arguments import Options, can_read, heads_first, shape_of
+from xqa.compat._flash_attention import Cache, attend_with_cache, cache_of, counts_of, new_tokens_of, options_of
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -77,7 +69,7 @@ def flash_attn_func(
     if not batch == rows == counts_of("v", v)[0]:
         raise ValueError(f"k and v must hold the {batch} requests of q, got {len(k)} and {len(v)}")
     options = options_of(q_len, softmax_scale, causal, window_size, softcap, 0)
-    kv = xqa.KVLinearBuffer(_channels_adjacent(k), _channels_adjacent(v), layout="NHD")
+    kv = xqa.KVLinearBuffer(_channels_adjacent(k), _channels_adjacent(v), layout="NHD", single_use=True)
     lengths = torch.full((batch,), length, device=q.device)
     return _attend(q, kv, lengths, dropout_p, alibi_slopes, return_attn_probs, options)
 
@@ -120,7 +112,7 @@ def flash_attn_varlen_func(
         lengths, options["seq_starts"] = cu_seqlens_k[1:], cu_seqlens_k[:-1]
     else:
         lengths = cu_seqlens_k.diff()
-    kv = xqa.KVBlockArray(_channels_adjacent(k), _channels_adjacent(v), block_table, layout="NHD")
+    kv = xqa.KVBlockArray(_channels_adjacent(k), _channels_adjacent(v), block_table, layout="NHD", single_use=True)
     return _attend(q, kv, lengths, dropout_p, alibi_slopes, return_attn_probs, options)
 
 

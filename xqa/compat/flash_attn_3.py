@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa.compat._arguments import integer, owners, require_tensors_or_none, shape_of, widened
+from xqa.compat._arguments import integer, owners, shape_of, widened
 from xqa.compat._flash_attention import attend_with_cache, cache_of, counts_of, new_tokens_of, options_of
 
 __all__ = ["flash_attn_with_kvcache", "get_scheduler_metadata"]
@@ -74,11 +74,12 @@ def flash_attn_with_kvcache(
             on_logits = on_queries if on_logits is None else on_queries * on_logits
         if k is not None and k.dtype != k_cache.dtype:
             raise TypeError(f"with a descale k is stored as it is, so it must be {k_cache.dtype}, not {k.dtype}")
-        scales = {"k_scale": _if_shared(on_logits), "v_scale": _if_shared(on_values)}
+        scales = {"k_scale": on_logits, "v_scale": on_values}
+        scales = {name: row for name, row in scales.items() if row is not None and row.dim() == 1}
         unscaled, kv = kv, cache_of(k_cache, v_cache, page_table, cache_batch_idx, **scales)
         q = _by_request(q, on_logits, cu_seqlens_q)
     if qv is not None:
-        require_tensors_or_none(qv=qv)
+        shape_of("qv", qv)
         options["qv"] = _by_request(widened(qv), on_values, cu_seqlens_q)
 
     result = attend_with_cache(q, kv, batch, cache_seqlens, new, options, unscaled)
@@ -97,10 +98,6 @@ def _descale(of: str, descale: Tensor | None, shape: tuple[int, int], q: Tensor)
         found = f"{[*descale.shape]} on {descale.device}"
         raise ValueError(f"{of}_descale must be [batch, kv_heads] = {[*shape]} on {q.device}, got {found}")
     return descale[0] if shape[0] == 1 or (shape[0] > 1 and descale.stride(0) == 0) else descale
-
-
-def _if_shared(descale: Tensor | None) -> Tensor | float:
-    return descale if descale is not None and descale.dim() == 1 else 1.0
 
 
 def _by_request(rows: Tensor, descale: Tensor | None, offsets: Tensor | None) -> Tensor:

@@ -72,7 +72,7 @@ def flash_mla_with_kvcache(
             return attend_to_packed(name, q, cache, cache_format, value_dim, table, lengths, **options)
         if size != dim or cache_format is not None:
             raise ValueError(f"without is_fp8_kvcache, {name} must have the dim of q and no cache_format, got {size}")
-        kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD")
+        kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", single_use=True)
         return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
 
     places = None if indices is None else _places(q, "indices", indices, "topk_length", topk_length)

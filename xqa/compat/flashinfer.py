@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import FP8, integer, owners, require_tensors_or_none, shape_of, widened
-from xqa.compat._flashinfer import (
-    Pair,
-    drafts,
-    in_token_order,
-    logit_options,
-    lse_result,
-    require_lse,
-    signed,
-    stored_parts,
-)
+from xqa.compat._arguments import FP8, Options, integer, owners, shape_of
+from xqa.compat._flashinfer import Pair, attend, cache_of, logit_options, lse_result, require_lse, signed
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
 __all__ = [
@@ -53,13 +44,11 @@ def xqa_batch_decode_with_kv_cache(
     shape_of("query", query, "tokens", "heads", "dim")
     _require_unused_o_scale(o_scale, query if out is None else out)
     q_len = 1 if q_len_per_req is None else integer("q_len_per_req", q_len_per_req)
-    call = drafts(query, seq_lens, q_len, q_cu_seq_lens, mask, out)
     if q_len > 1 and mask is None:
         raise ValueError(f"mask is required when q_len_per_req is {q_len}")
     options, k_scale = logit_options(bmm1_scale, window_left, sinks)
-    parts = stored_parts(kv_cache, kv_cache_sf, kv_layout)
-    kv = xqa.KVBlockArray(block_table=block_tables, layout=kv_layout, k_scale=k_scale, v_scale=bmm2_scale, **parts)
-    result = xqa.decode_attention(kv=kv, **call, **options)
+    kv = cache_of(kv_cache, kv_cache_sf, block_tables, kv_layout, "xqa", k_scale, bmm2_scale)
+    result = attend(query, kv, seq_lens, q_len, q_cu_seq_lens, mask, out, options)
     return result if out is None else out
 
 
@@ -116,32 +105,12 @@ def trtllm_batch_decode_with_kv_cache(
     options, k_scale = logit_options(bmm1_scale, window_left, sinks)
     if bmm1_scale_log2 is not None:
         options["scale"], k_scale = math.log(2), bmm1_scale_log2
-    parts = stored_parts(kv_cache, kv_cache_sf, kv_layout)
-    if kv_cache_sf is not None:
-        shape_of("block_tables", block_tables)
-        parts["v_token_scales"] = in_token_order(parts["v_token_scales"], kv_layout, backend, block_tables)
-
-    def attend(q: Tensor, parts: dict[str, Any], table: Tensor, lengths: Tensor, into: Tensor, **options: Any) -> Any:
-        kv = xqa.KVBlockArray(block_table=table, layout=kv_layout, k_scale=k_scale, v_scale=bmm2_scale, **parts)
-        call = drafts(q, lengths, q_len, cum_seq_lens_q, mask, into)
-        return xqa.decode_attention(kv=kv, return_lse=wants_lse, **call, **options)
-
-    if enable_block_sparse_attention:
-        axis, results = kv_layout.index("H") + 1, []
-        group = _require_a_table_per_head(query, parts["k"].shape[axis], block_tables, seq_lens, options)
-        staged = torch.empty_like(out)  # a later head may yet be refused
-        for head, addressing in enumerate(zip(block_tables, seq_lens, strict=True)):
-            own, stored = (
-                slice(head * group, (head + 1) * group),
-                {n: x.narrow(axis, head, 1) for n, x in parts.items()},
-            )
-            own_sinks = {"sinks": options["sinks"][own]} if "sinks" in options else {}
-            results.append(attend(query[:, own], stored, *addressing, staged[:, own], **options | own_sinks))
-        out.copy_(staged)
-    else:
-        results = [attend(query, parts, block_tables, seq_lens, out, **options)]
+    kv = cache_of(kv_cache, kv_cache_sf, block_tables, kv_layout, backend, k_scale, bmm2_scale)
+    options["return_lse"] = wants_lse
+    serve = _attend_by_head if enable_block_sparse_attention else attend
+    result = serve(query, kv, seq_lens, q_len, cum_seq_lens_q, mask, out, options)
     if wants_lse:
-        lse = lse_result(torch.cat([natural for _, natural in results], dim=-1), _LOG2_E, lse)
+        lse = lse_result(result[1], _LOG2_E, lse)
     return (out, lse) if return_lse else out
 
 
@@ -211,12 +180,9 @@ def trtllm_batch_decode_with_kv_cache_mla(
         if shape_of("block_tables", block_tables) != (*shape[:-2], sparse_mla_top_k):
             raise ValueError(f"block_tables must list sparse_mla_top_k places a query, got {[*block_tables.shape]}")
         batch = shape[0] if offsets is None else offsets.shape[0] - 1
-        require_tensors_or_none(seq_lens=seq_lens, sparse_mla_top_k_lens=sparse_mla_top_k_lens)
-        places = _shortened("seq_lens", block_tables, _for_each_query(seq_lens, query, batch, offsets))
-        options |= {
-            "causal": False,
-            "token_indices": _shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens),
-        }
+        places = _shortened("seq_lens", block_tables, seq_lens, batch, offsets)
+        places = _shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens, None, None)
+        options |= {"causal": False, "token_indices": places}
         table, lengths = whole_pool("kv_cache", cache, batch)
     elif not isinstance(seq_lens, Tensor) or sparse_mla_top_k_lens is not None:
         raise ValueError("without sparse_mla_top_k, seq_lens must be a tensor and sparse_mla_top_k_lens has no meaning")
@@ -231,11 +197,12 @@ def trtllm_batch_decode_with_kv_cache_mla(
             raise ValueError(f"a uint8 kv_cache must hold tokens of 656 bytes, got {pages[-1]}")
         result = attend_to_packed("kv_cache", query, cache, None, value_dim, table, lengths, **options)
     else:
-        kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", k_scale=k_scale, v_scale=bmm2_scale)
-        result = xqa.decode_attention(query, kv, lengths, return_lse=True, **options)
+        kv = cache_of((cache, cache[..., :value_dim]), None, table, "NHD", backend, k_scale, bmm2_scale)
+        result = xqa.decode_attention(query, kv, lengths, return_lse=wants_lse, **options)
     if wants_lse:
         lse = lse_result(result[1], 1.0 if return_lse_base == "basee" else _LOG2_E, lse)
-    return (result[0], lse) if return_lse else result[0]
+    out = result[0] if isinstance(result, tuple) else result
+    return (out, lse) if return_lse else out
 
 
 def _require_served(backend: str, backends: tuple[str, ...], uses_shared_paged_kv_idx: bool) -> None:
@@ -251,16 +218,27 @@ def _require_unused_o_scale(o_scale: float | None, out: Tensor) -> None:
         raise NotImplementedError("o_scale needs an FP8 out")
 
 
-def _require_a_table_per_head(query: Tensor, kv_heads: int, tables: Any, lengths: Any, options: dict[str, Any]) -> int:
-    """Checks what a call for one KV head cannot see. Returns how many query heads each has."""
-    heads = query.shape[1]
+def _attend_by_head(
+    q: Tensor, kv: xqa.KVBlockArray, seq_lens: Tensor, q_len: int, offsets: Any, mask: Any, out: Any, options: Options
+) -> tuple[Tensor, Tensor]:
+    """As `attend`, with a table and lengths for each KV head."""
+    axis, sinks = kv.layout.index("H") + 1, options.get("sinks")
+    heads, kv_heads, lses = q.shape[1], kv.k.shape[axis], []
     if "window" in options:
         raise ValueError("enable_block_sparse_attention does not go with window_left")
-    if not shape_of("block_tables", tables)[:-2] == shape_of("seq_lens", lengths)[:-1] == (kv_heads,):
+    if not kv.block_table.shape[:-2] == shape_of("seq_lens", seq_lens)[:-1] == (kv_heads,):
         raise ValueError(f"enable_block_sparse_attention needs block_tables and seq_lens for each of {kv_heads} heads")
-    if heads % kv_heads or ("sinks" in options and len(options["sinks"]) != heads):
+    if heads % kv_heads or (sinks is not None and len(sinks) != heads):
         raise ValueError(f"query's {heads} heads must be a multiple of the cache's {kv_heads}, and match any sinks")
-    return heads // kv_heads
+    staged, group = torch.empty_like(out), heads // kv_heads  # a later head may yet be refused
+    for head, table in enumerate(kv.block_table):
+        stored = kv.k, kv.k_token_scales, kv.v, kv.v_token_scales
+        k, k_scales, v, v_scales = (x if x is None else x.narrow(axis, head, 1) for x in stored)
+        scales = {"k_scale": kv.k_scale, "v_scale": kv.v_scale, "k_token_scales": k_scales, "v_token_scales": v_scales}
+        part, own = xqa.KVBlockArray(k, v, table, layout=kv.layout, **scales), slice(head * group, (head + 1) * group)
+        options |= {"sinks": None if sinks is None else sinks[own], "return_lse": True}
+        lses.append(attend(q[:, own], part, seq_lens[head], q_len, offsets, mask, staged[:, own], options)[1])
+    return out.copy_(staged), torch.cat(lses, dim=-1)
 
 
 def _output(out: Tensor | None, out_dtype: torch.dtype | str | None, query: Tensor) -> Tensor:
@@ -278,22 +256,17 @@ def _output(out: Tensor | None, out_dtype: torch.dtype | str | None, query: Tens
 def _widened_for(out: Tensor | None, query: Tensor) -> Tensor:
     """As in FlashInfer, no gradient is recorded."""
     if query.dtype in FP8:
-        query = widened(query, torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)
+        query = query.to(torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)
     return query.detach() if query.requires_grad else query
 
 
-def _for_each_query(lengths: Tensor | None, query: Tensor, batch: int, offsets: Tensor | None) -> Tensor | None:
-    """FlashInfer's backends give the lists' lengths by request, or by query."""
-    if lengths is None or lengths.shape != (batch,):
-        return lengths
-    if offsets is None:
-        return signed(lengths)[:, None].expand(query.shape[:2])
-    return signed(lengths)[owners(offsets, query.shape[0])]
-
-
-def _shortened(name: str, lists: Tensor, lengths: Tensor | None) -> Tensor:
+def _shortened(name: str, lists: Tensor, lengths: Tensor | None, batch: int | None, offsets: Tensor | None) -> Tensor:
+    """FlashInfer's backends give the lists' lengths by query, or by request if there is a `batch`."""
     if lengths is None:
         return lists
+    shape, lengths = shape_of(name, lengths), signed(lengths)
+    if shape == (batch,):
+        return shortened(lists, lengths[:, None] if offsets is None else lengths[owners(offsets, lists.shape[0])])
     if lengths.numel() != lists.flatten(0, -2).shape[0]:
-        raise ValueError(f"{name} must have an entry for each list of block_tables, got {[*lengths.shape]}")
-    return shortened(lists, signed(lengths).reshape(lists.shape[:-1]))
+        raise ValueError(f"{name} must have an entry for each list of block_tables, got {[*shape]}")
+    return shortened(lists, lengths.reshape(lists.shape[:-1]))
