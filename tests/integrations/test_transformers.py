@@ -42,10 +42,15 @@ ENCODER_DECODER = {"vocab_size": 64, "d_model": 32, "init_std": 0.3, "pad_token_
 }
 
 
+def served(*architectures):
+    sparse = ("deepseek_v32", "glm_moe_dsa")
+    return [pytest.param(name, marks=[needs_sparse_layers] * (name in sparse)) for name in architectures]
+
+
 @pytest.mark.filterwarnings("ignore:.*indexer states")
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", served(*ARCHITECTURES))
 def test_left_padded_generation_matches_eager(architecture, beams, cache, xqa_calls):
     model = tiny(architecture)
     expected = generate(model, **PADDED, num_beams=beams)
@@ -192,6 +197,23 @@ def test_an_argument_that_xqa_lacks_falls_back_and_is_named(options, xqa_calls):
     assert not xqa_calls
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "falcon"])
+def test_attention_weights_of_a_layer_that_keeps_the_keyword_to_itself(architecture):
+    def weights():
+        options = {"max_new_tokens": 2, "output_attentions": True, "return_dict_in_generate": True}
+        return model.generate(**PADDED, **options).attentions[1]
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    expected = weights()
+    if not any(enable(model).values()):
+        pytest.skip("in this transformers the layer does not use the attention interface")
+    with pytest.warns(UserWarning, match="attention.weights|output_attentions"):
+        assert_close(weights(), expected)
+    assert len(expected) == 2
+
+
 def test_a_head_past_the_kernels_limit_stays_on_stock(xqa_calls):
     model = tiny(head_dim=1040, initializer_range=0.05)
     expected = generate(model, **PADDED)
@@ -258,6 +280,8 @@ def test_gradients_are_unchanged(xqa_calls):
 @pytest.mark.parametrize("cache", ["default", "static", "paged"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "llama4_text", "deepseek_v3"])
 def test_a_long_prompt_is_served_on_a_cpu(architecture, cache, padding, xqa_calls, monkeypatch):
+    if (architecture, cache) == ("llama4_text", "static") and transformers.__version__.startswith("5.17."):
+        pytest.skip("stock cannot build this mask")
     monkeypatch.setattr(_attention, "_FASTER_AT_PREFILL", (torch.float32,))  # on whatever CPU this is
     model = tiny(architecture, attention="eager" if architecture == "gemma2" else "sdpa")
     ids = torch.randint(1, 64, (2, 70))
@@ -286,7 +310,7 @@ def test_whisper_reads_its_encoder_through_xqa(cache, xqa_calls):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("architecture", ["deepseek_v3", "deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize("architecture", served("deepseek_v3", "deepseek_v32", "glm_moe_dsa"))
 @pytest.mark.filterwarnings("ignore:.*indexer states")
 def test_a_latent_cache_is_expanded_for_the_prompt_alone(architecture, cache, xqa_calls, monkeypatch):
     model, expansions = tiny(architecture), []
@@ -364,7 +388,7 @@ def test_an_indexer_with_another_formula_gets_its_own_result():
     assert_close(scores(_indexer._Deferred(keys, "auto")), scores(keys))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "deepseek_v32"])
+@pytest.mark.parametrize("architecture", served("llama", "gpt_oss", "deepseek_v32"))
 def test_loading_with_the_name_is_enabling(architecture, tmp_path, xqa_calls):
     stock = tiny(architecture)
     stock.save_pretrained(tmp_path)
@@ -446,26 +470,49 @@ def test_a_model_switched_away_after_enabling_says_so(xqa_calls):
     assert not xqa_calls
 
 
+HAS_PAGE_POOLS = hasattr(transformers.ContinuousBatchingConfig, "page_size")
+
+
+def generate_batch(model, prompts):
+    page = {"page_size" if HAS_PAGE_POOLS else "block_size": 4}
+    outputs = model.generate_batch(
+        prompts,
+        generation_config=transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(**page, num_blocks=64, max_batch_tokens=16),
+        progress_bar=False,
+    )
+    return [output.generated_tokens for output in outputs.values()]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, xqa_calls):
+    def favour_the_first_token(layer, args, kwargs):
+        mask = kwargs["attention_mask"]
+        if mask is None:  # transformers is probing the model
+            return None
+        return args, kwargs | {"attention_mask": mask + 9 * (torch.arange(mask.shape[3]) == 0)}
+
+    model, prompts = tiny(attention=attention), [[5, 9, 3, 7], [8, 2]]
+    unedited = generate_batch(model, prompts)
+    hook = model.model.layers[0].self_attn.register_forward_pre_hook(favour_the_first_token, with_kwargs=True)
+    expected = generate_batch(model, prompts)
+    enable(model)
+    assert generate_batch(model, prompts) == expected != unedited
+    hook.remove()
+    xqa_calls.clear()
+    step(model, DynamicCache())
+    assert len(xqa_calls) == 2
+
+
+@pytest.mark.skipif(not HAS_PAGE_POOLS, reason="this transformers keeps the calls of generate_batch")
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "deepseek_v3"])
 def test_generate_batch_reads_the_paged_cache_in_place(architecture, xqa_calls):
     model = tiny(architecture, attention="eager" if architecture == "gpt_oss" else "sdpa")
     prompts = [torch.randint(1, 64, (length,)).tolist() for length in (3, 21, 9, 14)]
     prompts.append([*prompts[1][:17], 5])  # it shares blocks
-
-    def tokens():
-        outputs = model.generate_batch(
-            prompts,
-            generation_config=transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
-            continuous_batching_config=transformers.ContinuousBatchingConfig(
-                page_size=4, num_blocks=64, max_batch_tokens=16
-            ),
-            progress_bar=False,
-        )
-        return [output.generated_tokens for output in outputs.values()]
-
-    expected = tokens()
+    expected = generate_batch(model, prompts)
     report = enable(model)
-    assert tokens() == expected
+    assert generate_batch(model, prompts) == expected
     assert list(map(len, expected)) == [6] * 5
     packed = [call for call in xqa_calls if "cu_seqlens_q" in call]
     assert len(packed) >= 2 * 6

@@ -11,6 +11,7 @@ from transformers.integrations.eager_paged import eager_paged_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.import_utils import is_torchdynamo_exporting
+from transformers.utils.output_capturing import _active_collector
 
 import xqa
 from xqa._torch.private import has_amx, has_amx_for_fp16
@@ -21,15 +22,7 @@ from ._latent import Latent
 from ._lazy import attend, dense, source_of
 from ._masks import MASK_TYPES, VISIBILITY, joined, mask_for_stock, mask_options
 from ._report import Report, note
-from ._rules import (
-    DEFAULT_RULE,
-    OFF_WHEN_FALSE,
-    SERVED_IMPLEMENTATIONS,
-    LayerRule,
-    Step,
-    eager_attention,
-    known_keywords,
-)
+from ._rules import SERVED_IMPLEMENTATIONS, LayerRule, Step, added_options, eager_attention, unknown_keywords
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
 Options = dict[str, Any]
@@ -103,9 +96,9 @@ class _Call:
         """The output, `[batch, queries, heads, dim]`, or why xqa does not give it."""
         options = self.config.rule.options(self.layer, self.kwargs)
         if options is None:
-            unknown = [name for name in self.kwargs if name not in known_keywords(self.kwargs)]
+            unknown = unknown_keywords(self.kwargs)
             return f"the layer's rule does not take {unknown[0]}" if unknown else "the layer's rule leaves the call"
-        added = self.config.may_add_options and (self.config.sees_steps or bool(self._added(options)))
+        added = self.config.may_add_options and (self.config.sees_steps or bool(added_options(options, self.kwargs)))
         if self.is_prefill and not (added or self.packed or self._is_faster_at_prefill(options)):
             return "prefill"
         obstacle = self._obstacle(options)
@@ -129,29 +122,24 @@ class _Call:
         if not self.config.may_add_options:
             return stock(self.layer, self.query, key, value, self.mask, **self.given)
 
-        rule, mask, kwargs, known = self.config.rule, self.mask, self.given, known_keywords(self.kwargs)
+        rule, mask, kwargs, unknown = self.config.rule, self.mask, self.given, unknown_keywords(self.kwargs)
+        known = {name: setting for name, setting in self.kwargs.items() if name not in unknown}
         options = rule.options(self.layer, self.kwargs) or rule.options(self.layer, known) or {}
-        added, options = self._added(options), self._with_tokens(options, True)
+        added, options = added_options(options, self.kwargs), self._with_tokens(options, True)
         if self.config.sees_steps and not self.packed:
             added |= rule.step_options(self.layer, _step(self.query.transpose(1, 2), key, value, options))
+        lost = added.keys() - _SAME_RESULT - {"scale"}
         if "scale" in added:
-            kwargs = kwargs | {"scaling": added.pop("scale")}
-        if added.keys() & {"mask", *VISIBILITY} and not self.packed:
+            kwargs = kwargs | {"scaling": added["scale"]}
+        if lost & {"mask", *VISIBILITY} and not self.packed:
             mask = mask_for_stock(mask, self.query, key.shape[2], options | added, added.get("mask"))
-            added = {name: None for name in added if name not in {"mask", *VISIBILITY}}
+            lost -= {"mask", *VISIBILITY}
 
-        # A rule may only be describing what stock attention does with a keyword or in a function of the model's own.
+        # A rule may only be describing what stock attention does with a keyword, or in a function of the model's own.
         has_own_function = self.implementation == "eager" and not self.config.home.startswith("transformers.")
-        may_describe = has_own_function or bool(self.kwargs.keys() - known.keys() - OFF_WHEN_FALSE)
-        if added.keys() - _SAME_RESULT and not may_describe:
-            lost = min(added.keys() - _SAME_RESULT)
-            raise RuntimeError(f"stock attention cannot apply the rule's {lost}, but must take this call: {cause}")
+        if lost and not has_own_function and set(unknown) <= {"dropout", "output_attentions"}:
+            raise RuntimeError(f"stock attention cannot apply the rule's {min(lost)}, but must take this call: {cause}")
         return stock(self.layer, self.query, key, value, mask, **kwargs)
-
-    def _added(self, options: Options) -> Options:
-        """What the layer's rule asks for beyond the call's own arguments."""
-        usual = DEFAULT_RULE.options(self.layer, known_keywords(self.kwargs)) or {}
-        return {name: setting for name, setting in options.items() if setting is not usual.get(name)}
 
     def _is_faster_at_prefill(self, options: Options) -> bool:
         """Where that has been measured."""
@@ -160,8 +148,8 @@ class _Call:
 
     def _obstacle(self, options: Options) -> str | None:
         query, key, value, masks = self.query, self.key, self.value, (self.mask, self.kwargs.get("position_bias"))
-        if self.implementation == "eager" and getattr(self.config.stock, "output_attentions", False):
-            return "the config asks for output_attentions"
+        if self.implementation == "eager" and "attentions" in (_active_collector.get() or ()):
+            return "the model records attention weights"  # which not every layer passes on as a keyword
         if _is_replaced(self.implementation, self.config.home):
             return f"transformers' {self.implementation!r} function has been wrapped or replaced, and xqa's has not"
         if not query.dtype == key.dtype == value.dtype:

@@ -65,6 +65,9 @@ class _DeferringCache:
     def __init__(self, cache: Any, impl: str) -> None:
         self.cache, self.impl = cache, impl
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
     def update_compressed_states(self, *args: Any, **kwargs: Any) -> _Deferred:
         return _Deferred(self.cache.update_compressed_states(*args, **kwargs), self.impl)
 

@@ -17,8 +17,7 @@ SERVED_IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
 _OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks", "indices": "token_indices"}
 _IN_THE_MASK = {"sliding_window", "is_causal", "position_bias", "block_indices", "cache_position", "token_type_ids"}
 _NOT_ABOUT_ATTENTION = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"}
-_PASSED_THROUGH = _IN_THE_MASK | _NOT_ABOUT_ATTENTION | {"position_ids"}
-OFF_WHEN_FALSE = {"dropout", "output_attentions"}
+_KNOWN = {*_OPTION_NAMES, *_IN_THE_MASK, *_NOT_ABOUT_ATTENTION, "position_ids"}
 
 # Layers whose `is_causal` is missing or misleading.
 _ROLES = {
@@ -65,21 +64,16 @@ class LayerRule:
 
     def options(self, layer: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """Turns one call's keywords into those of `xqa.decode_attention`; None leaves the call to stock attention."""
-        options = {}
-        for name, value in kwargs.items():
-            if not _is_known(name, value):
-                return None
-            if value is not None and name in _OPTION_NAMES:
-                options[_OPTION_NAMES[name]] = value
-        return options
+        if unknown_keywords(kwargs):
+            return None
+        return {option: kwargs[name] for name, option in _OPTION_NAMES.items() if kwargs.get(name) is not None}
 
     def step_options(self, layer: nn.Module, step: Step) -> dict[str, Any]:
         """Further options that depend on the call's queries and cache, such as `token_indices` for each KV head."""
         return {}
 
 
-DEFAULT_RULE = LayerRule()
-_rules = [DEFAULT_RULE]
+_rules = [LayerRule()]
 
 
 def register_rule(rule: type[LayerRule]) -> type[LayerRule]:
@@ -98,22 +92,25 @@ def can_replace_layer(layer: nn.Module, model: PreTrainedModel) -> Verdict:
 def judge(layer: Any, model: PreTrainedModel) -> tuple[Verdict, LayerRule]:
     """The verdict, and the rule that gave it."""
     if not hasattr(layer, "config") or eager_attention(home_of(layer)) is None:
-        return Verdict(False, "it does not go through transformers' attention interface"), DEFAULT_RULE
+        return Verdict(False, "it does not go through transformers' attention interface"), _rules[-1]
     implementation = getattr(layer.config, "stock", layer.config)._attn_implementation
     if implementation not in SERVED_IMPLEMENTATIONS:
         advice = "load the model with attn_implementation='sdpa' or 'eager'"
-        return Verdict(False, f"it runs on {implementation!r}; {advice}"), DEFAULT_RULE
+        return Verdict(False, f"it runs on {implementation!r}; {advice}"), _rules[-1]
     verdicts = ((rule.can_replace_layer(layer, model), rule) for rule in _rules)
     return next((verdict, rule) for verdict, rule in verdicts if verdict is not None)
 
 
-def known_keywords(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a call's keywords that do not keep the default rule from serving it."""
-    return {name: value for name, value in kwargs.items() if _is_known(name, value)}
+def unknown_keywords(kwargs: Mapping[str, Any]) -> list[str]:
+    """Those of a call's keywords that keep the default rule from serving it."""
+    given = [name for name, value in kwargs.items() if name not in _KNOWN and value is not None]
+    return [name for name in given if name not in ("dropout", "output_attentions") or kwargs[name]]
 
 
-def _is_known(name: str, value: Any) -> bool:
-    return value is None or name in _PASSED_THROUGH or name in _OPTION_NAMES or (name in OFF_WHEN_FALSE and not value)
+def added_options(options: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a rule's options ask for beyond the call's own keywords."""
+    usual = {option: kwargs.get(name) for name, option in _OPTION_NAMES.items()}
+    return {name: value for name, value in options.items() if value is not usual.get(name)}
 
 
 def home_of(layer: nn.Module) -> str:

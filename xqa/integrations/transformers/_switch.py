@@ -35,6 +35,8 @@ def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
         layer.config = SwitchedConfig(layer.config, rule, home_of(layer), impl, report)
         if has_latent_cache(layer):
             layer.expand_kv = LazyExpansion(layer)
+        if type(layer).__name__ == "FalconAttention":  # it returns weights itself, where other models record them
+            _hook(layer, _pass_request_on)
         indexer = getattr(layer, "indexer", None)
         if isinstance(indexer, nn.Module) and hasattr(sys.modules.get(home_of(indexer)), "select_indexer_tokens"):
             _hook(indexer, partial(defer_keys, impl))
@@ -90,13 +92,18 @@ def _hook(module: Any, hook: Any) -> None:
     module._xqa_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def _pass_request_on(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (args, kwargs | {"attention_weights": True}) if kwargs.get("output_attentions") else None
+
+
 def _before_forward(config: SwitchedConfig, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Has the cache of each forward pass written and read in place: copying it costs more than attending over it."""
     if config._attn_implementation != NAME:
         note(config.report, f"the model has been switched to {config._attn_implementation!r}", expected=False)
         return None
     keyword = "cache" if "cache" in kwargs else "past_key_values"
-    cache, mask = kwargs.get(keyword), kwargs.get("attention_mask")
+    cache = kwargs.get(keyword)
+    mask = kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
     prepare(cache, mask)
     paged = in_place(cache, mask)
     return None if paged is None else (args, kwargs | {keyword: paged})
