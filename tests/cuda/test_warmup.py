@@ -50,7 +50,13 @@ def cache(tmp_path, monkeypatch):
         (json.dumps(LLAMA), ["--cache-dtype", "fp16", "--dtype", "bf16"], "cache_dtype must be bfloat16 or"),
         (json.dumps(LLAMA), ["--token-scale-dtype", "fp32"], "cache_dtype of 8 or 4 bits"),
         (json.dumps(LLAMA), ["--cache-dtype", "fp8", "--token-scale-group", "16"], "need a token_scale_dtype"),
-        (json.dumps(LLAMA), ["--cache-dtype", "nvfp4", "--token-scale-group", "48"], "48 does not divide"),
+        (
+            json.dumps(LLAMA),
+            ["--cache-dtype", "nvfp4", "--token-scale-group", "48"],
+            "cannot have a scale for each 48 channels",
+        ),
+        (json.dumps(LLAMA), ["--cache-dtype", "fp8", "--token-scale-dtype", "int8"], "token_scale_dtype must be"),
+        (json.dumps(LLAMA), ["--cache-dtype", "deepseek"], "is for latent layers"),
         (json.dumps(LLAMA), ["--features", "qv,lists"], "not 'lists'"),
         (json.dumps(LLAMA), ["--dtype", "float32"], "dtype must be bfloat16 or float16"),
         (json.dumps(LLAMA), ["--draft-len", "-1"], "draft_len must be from 0"),
@@ -65,6 +71,33 @@ def test_what_is_wrong_is_named(tmp_path, capsys, cache, text, flags, message):
     assert _cli.main(["warmup", str(tmp_path / "config.json"), *arch, *flags]) == 1
     assert message in capsys.readouterr().err
     assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("missing/config.json", "no such file or folder: missing/config.json"),
+        (".", "config.json"),
+        ("--heads 8", "give a model, or heads and head_dim"),
+        ("--heads 8 --head-dim 1024", "the limit is 576"),
+        ("--cache-dtype int4", "cache_dtype must be"),
+        ("--features lists", "not 'lists'"),
+    ],
+)
+def test_what_is_wrong_is_named_without_a_gpu_too(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert _cli.main(["warmup", *flags.split()]) == 1
+    output = capsys.readouterr()
+    assert message in output.err and not output.out
+
+
+def test_a_format_has_many_spellings():
+    def kernels(cache_dtype, **options):
+        return planned(heads=64, kv_heads=1, head_dim=64, dtype="bf16", arch=80, cache_dtype=cache_dtype, **options)
+
+    by_parts = kernels("fp4", token_scale_dtype="e4m3", token_scale_group=16)
+    assert kernels("nvfp4") == kernels(xqa.KVFormat.of("nvfp4")) == by_parts != kernels("fp4")
+    assert kernels("e5m2") == kernels("fp8_e5m2") == kernels(torch.float8_e5m2)
 
 
 def test_a_cache_that_cannot_be_written_fails_the_warm_up(monkeypatch):
@@ -164,10 +197,19 @@ def kernels_that_the_warm_up_misses():
         ({"features": "token_indices"}, plain, {"token_indices": torch.zeros(2, 3, 1, 7, dtype=torch.int32)}),
         ({"features": "shared_prefix"}, plain, {"shared_prefix": 2, "window": 4}),
         ({"features": "fp8_out"}, plain, {"out": torch.empty_like(q, dtype=torch.float8_e4m3fn)}),
+        ({"features": "lookahead"}, plain, {"causal": False, "lookahead": 1}),
     ]
-    missed = []
+    for shape in (2, 1, 1, 64), (2, 3, 1, 64), (1, 1, 4, 64):
+        for feature, dtype in ("mask", torch.bool), ("bias", torch.float32), ("bias", q.dtype):
+            cases.append(({"features": feature}, plain, {"mask": torch.ones(shape, dtype=dtype)}))
+    packed, tokens = xqa.KVFormat.of("deepseek"), torch.zeros(2, 1, 64, 656, dtype=torch.uint8)
+    latent = packed.cache(keys := packed.view(tokens, 576), packed.latent_values(keys), layout="HND")
+    deepseek = {"cache_dtype": "deepseek", "features": "latent", "head_dim": 576, "value_dim": 512}
+    cases.append((deepseek, latent, {"qv": q.new_zeros(2, 3, 4, 512)}))
+
+    missed, shape = [], {"heads": 4, "kv_heads": 1, "head_dim": 64, "dtype": "bf16", "arch": 90}
     for flags, kv, options in cases:
-        warmed = {name.split()[0] for name in planned(heads=4, kv_heads=1, head_dim=64, dtype="bf16", arch=90, **flags)}
+        warmed = {name.split()[0] for name in planned(**shape | flags)}
         for kernel_type in ("ampere", "hopper"):
             os.environ["XQA_KERNEL"] = kernel_type
             needed = xqa.explain(q, kv, seq_lens, impl="jit", **options).kernel.split(" + ")
@@ -177,6 +219,26 @@ def kernels_that_the_warm_up_misses():
 
 def test_the_flags_reach_every_format_and_option():
     assert run_isolated(kernels_that_the_warm_up_misses, env=simulated("--arch", "sm_90")) == []
+
+
+def compilations_while_scoring():
+    shape = {"heads": 64, "kv_heads": 1, "head_dim": 16, "dtype": "bf16", "arch": 80}
+    xqa.warmup(**shape, features="index_scores,attention_scores")
+    log, (q, kv, seq_lens) = Log(), ramp_inputs([5], heads=64, dim=16)
+    xqa.index_scores(q, kv, seq_lens, torch.ones(q.shape[:-1]), impl="jit")
+    xqa.attention_scores(q, kv, seq_lens, torch.ones(q.shape[:-1]), impl="jit")
+    return log.compilations
+
+
+def test_warmed_scores_compile_nothing():
+    assert run_isolated(compilations_while_scoring, env=simulated("--arch", "sm_80")) == []
+
+
+def test_a_sparse_models_indexer_is_warmed_whole_on_every_device():
+    config = {**DEEPSEEK, "v_head_dim": 128, "torch_dtype": "bfloat16"}
+    sparse = planned(config | {"index_n_heads": 64, "index_head_dim": 128}, arch=80, tensor_parallel_size=8)
+    indexer = planned(heads=64, kv_heads=1, head_dim=128, dtype="bf16", arch=80, features="index_scores,latent")
+    assert indexer and set(sparse) - set(planned(config, arch=80, tensor_parallel_size=8)) == set(indexer)
 
 
 def compilations_while_serving():

@@ -19,7 +19,7 @@ def test_transformers(monkeypatch, xqa_calls):
 
 def test_blocks(xqa_calls):
     run_examples("docs/blocks.md")
-    assert len(xqa_calls) == 2
+    assert len(xqa_calls) == 5
 
 
 def test_compat(xqa_calls):

@@ -27,7 +27,12 @@ _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "
 _HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv", "dim_head", "d_head")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "n_embed", "d_model", "emb_dim", "embed_dim")
 # A feature that only some layers, or only long requests, use.
-_OF_SOME_CALLS = {"attention_chunk_size": "chunk", "index_topk": "token_indices", "is_encoder_decoder": "non_causal"}
+_OF_SOME_CALLS = {
+    "attention_chunk_size": "chunk",
+    "index_topk": "token_indices",
+    "is_encoder_decoder": "non_causal",
+    "relative_attention_num_buckets": "bias",
+}
 
 # What these models' files often leave out, for a machine without transformers.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -104,7 +109,9 @@ def _shape_of(config: Config) -> ModelShape:
         for layer in _layers_of({**stack, **overrides})
         for features in _feature_sets({**stack, **overrides})
     )
-    return ModelShape(tuple(dict.fromkeys(layers)), stacks[0]["dtype"])
+    sizes = [(_count(stack, "index_n_heads"), _count(stack, "index_head_dim")) for stack in stacks]
+    indexers = [LayerShape(heads, 1, dim, dim, True, ("index_scores",)) for heads, dim in sizes if heads and dim]
+    return ModelShape(tuple(dict.fromkeys([*layers, *indexers])), stacks[0]["dtype"])
 
 
 def _resolve(config: Config) -> Config:

@@ -7,29 +7,20 @@ import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from xqa import _C
+from xqa._formats import KVFormat
 from xqa._jit.model_config import Config, LayerShape, read_model
-from xqa._jit.sample_calls import FEATURES, Storage, calls_of
+from xqa._jit.sample_calls import FEATURES, calls_of
 
 DType = torch.dtype | str
 
-_SIXTEEN_BIT = ("bfloat16", "float16")
-_NARROW = ("float8_e4m3fn", "float8_e5m2", "int8", "float4_e2m1fn_x2")
-_SCALES = ("float32", "float8_e4m3fn", "float8_e8m0fnu")
-_SPELLINGS = {
-    "bfloat16": ("bf16",),
-    "float16": ("fp16", "half"),
-    "float32": ("fp32",),
-    "float8_e4m3fn": ("fp8", "fp8_e4m3", "e4m3"),
-    "float8_e5m2": ("fp8_e5m2", "e5m2"),
-    "float8_e8m0fnu": ("e8m0",),
-    "float4_e2m1fn_x2": ("fp4", "nvfp4", "mxfp4"),
-}
-# Formats that bring their token scales: the type and the group.
-_OWN_SCALES = {"nvfp4": ("e4m3", 16), "mxfp4": ("e8m0", 32)}
+_SIXTEEN_BIT = (torch.bfloat16, torch.float16)
+# Types that are no format's name.
+_SHORT_NAMES = {"fp4": "float4_e2m1fn_x2", "fp8_e5m2": "float8_e5m2", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
 
 
 def warmup(
@@ -43,8 +34,8 @@ def warmup(
     alibi: bool = False,
     arch: int | str | Iterable[int | str] | None = None,
     dtype: DType | None = None,
-    cache_dtype: DType | None = None,
-    value_cache_dtype: DType | None = None,
+    cache_dtype: KVFormat | DType | None = None,
+    value_cache_dtype: KVFormat | DType | None = None,
     token_scale_dtype: DType | None = None,
     token_scale_group: int | None = None,
     features: str | Iterable[str] = (),
@@ -59,14 +50,13 @@ def warmup(
         model: A Hugging Face model name, a `config.json` or its folder, or the parsed config. Or give `heads`,
             `head_dim` and, where they apply, `kv_heads`, `value_dim`, `softcap` and `alibi`.
         arch: One or more architectures, such as `"sm_90"`. The default is this machine's GPUs'; with none,
-            there is nothing to do.
+            the arguments are only checked.
         dtype: The queries': float16 or bfloat16. The default is the model's, or both if it is neither.
-        cache_dtype: `"fp8"`, `"fp8_e5m2"`, `"int8"`, `"fp4"`, `"nvfp4"` or `"mxfp4"`. The default is `dtype`.
+        cache_dtype: A `KVFormat`, its name or a dtype. The default is `dtype`.
         value_cache_dtype: The values', where it is not the keys'.
         token_scale_dtype: `"fp32"`, `"e4m3"` or `"e8m0"`, if keys and values of 8 or 4 bits have token scales.
         token_scale_group: The channels that share a token scale. The default is the whole head.
-        features: What every call uses, of "alibi", "channel_scales", "chunk", "fp8_out", "inline_scales", "latent",
-            "non_causal", "qv", "shared_prefix", "softcap" and "token_indices". A config's own need not be named.
+        features: What every call uses, such as "mask" or "index_scores". A config's own need not be named.
         draft_len: Covers a `draft_mask` over this many draft tokens or fewer, and the token before them. Causal
             queries of any length are always covered.
         tensor_parallel_size: The number of devices that the heads are split between.
@@ -78,46 +68,46 @@ def warmup(
     """
     _require_count("draft_len", draft_len, minimum=0)
     _require_count("tensor_parallel_size", tensor_parallel_size)
-    archs = _archs(arch)
-    if not archs:
-        return {}
-    named = _words(features) + ["softcap"] * bool(softcap) + ["alibi"] * bool(alibi)
+    archs, named = _archs(arch), _words(features) + ["softcap"] * bool(softcap) + ["alibi"] * bool(alibi)
+    if unknown := [name for name in named if name not in FEATURES]:
+        raise ValueError(f"features must be among {', '.join(FEATURES)}, not {unknown[0]!r}")
+    has_shapes = softcap or alibi or any(size is not None for size in (heads, kv_heads, head_dim, value_dim))
     if model is None:
-        layers, model_dtype = [_explicit_layer(heads, kv_heads, head_dim, value_dim)], None
-    elif softcap or alibi or any(size is not None for size in (heads, kv_heads, head_dim, value_dim)):
+        layers = [_explicit_layer(heads, kv_heads, head_dim, value_dim)] if has_shapes or archs else []
+        model_dtype = None
+    elif has_shapes:
         raise ValueError("give either a model or explicit shapes, not both")
     else:
         shape = read_model(model)
         layers, model_dtype = list(shape.layers), shape.dtype
 
     sides = {"cache_dtype": cache_dtype, "value_cache_dtype": value_cache_dtype or cache_dtype}
-    formats = [
-        (query, *_storages(query, sides, token_scale_dtype, token_scale_group))
-        for query in _query_dtypes(dtype, [*sides.values(), model_dtype])
-    ]
+    hinted = [each for each in map(_dtype, [*sides.values(), model_dtype]) if each in _SIXTEEN_BIT][:1]
+    if dtype and _dtype(dtype) not in _SIXTEEN_BIT:
+        raise ValueError(f"dtype must be bfloat16 or float16, not {dtype}")
+    queries = [_dtype(dtype)] if dtype else hinted or _SIXTEEN_BIT
+    formats = [(query, *_formats(query, sides, token_scale_dtype, token_scale_group)) for query in queries]
     layers = [_shard(_with_features(layer, named), tensor_parallel_size) for layer in layers]
     specs = _specs(layers, formats, archs, draft_len)
     return dict.fromkeys(specs, False) if dry_run else _compile(specs, progress)
 
 
 def _specs(
-    layers: list[LayerShape], formats: list[tuple[torch.dtype, Storage, Storage]], archs: list[int], draft_len: int
+    layers: list[LayerShape], formats: list[tuple[torch.dtype, KVFormat, KVFormat]], archs: list[int], draft_len: int
 ) -> dict[str, _C.KernelSpec]:
     """A layer that no kernel serves is named and left out, unless every layer is such."""
     specs: dict[str, _C.KernelSpec] = {}
-    refusals = {}
-    for layer in dict.fromkeys(layers):
+    refusals, layers = [], list(dict.fromkeys(layers))
+    for layer in layers:
         try:
             for types in formats:
                 specs |= {repr(spec): spec for spec in _C.kernels_for(list(calls_of(layer, *types, draft_len)), archs)}
         except (ValueError, _C.UnsupportedError) as error:
-            shape = (
-                f"{layer.heads} heads on {layer.kv_heads} KV heads of {layer.head_dim} and {layer.value_dim} channels"
-            )
-            refusals[shape] = type(error)(f"no CUDA kernel serves {shape}: {error}")
-    if not specs:
-        raise next(iter(refusals.values()))
-    for refusal in refusals.values():
+            heads, dims = f"{layer.heads} heads on {layer.kv_heads} KV heads", f"{layer.head_dim} and {layer.value_dim}"
+            refusals.append(type(error)(f"no CUDA kernel serves {heads} of {dims} channels: {error}"))
+    if refusals and len(refusals) == len(layers):
+        raise refusals[0]
+    for refusal in dict.fromkeys(map(str, refusals)):
         warnings.warn(f"skipped a layer: {refusal}", stacklevel=3)
     return specs
 
@@ -143,8 +133,8 @@ def _words(given: object) -> list[str]:
 
 
 def _with_features(layer: LayerShape, features: list[str]) -> LayerShape:
-    if unknown := [name for name in features if name not in FEATURES]:
-        raise ValueError(f"features must be among {', '.join(FEATURES)}, not {unknown[0]!r}")
+    if "index_scores" in layer.features:  # a config's indexer is apart from the attention that these describe
+        return layer
     if "qv" in features and layer.values_in_keys and layer.head_dim > layer.value_dim:  # the rotary part is kept apart
         layer = replace(layer, head_dim=layer.head_dim - layer.value_dim, values_in_keys=False)
     return replace(
@@ -154,12 +144,12 @@ def _with_features(layer: LayerShape, features: list[str]) -> LayerShape:
 
 def _shard(layer: LayerShape, devices: int) -> LayerShape:
     """One device's heads. KV heads are replicated when there are fewer of them than devices."""
-    _require_count("heads", layer.heads)
-    _require_count("kv_heads", layer.kv_heads)
-    _require_count("head_dim", layer.head_dim)
-    _require_count("value_dim", layer.value_dim)
+    for size in "heads", "kv_heads", "head_dim", "value_dim":
+        _require_count(size, getattr(layer, size))
     if layer.heads % layer.kv_heads:
         raise ValueError(f"{layer.heads} heads are not a multiple of {layer.kv_heads} kv_heads")
+    if "index_scores" in layer.features:  # every device runs all of an indexer
+        return layer
     if layer.heads % devices or (layer.kv_heads % devices and devices % layer.kv_heads):
         raise ValueError(
             f"tensor_parallel_size {devices} does not split {layer.heads} heads and {layer.kv_heads} kv_heads evenly"
@@ -183,41 +173,34 @@ def _parse_arch(name: str) -> int:
     return arch
 
 
-def _dtype_name(dtype: DType | None) -> str:
-    name = str(dtype).lower().removeprefix("torch.")
-    return next((full for full, spellings in _SPELLINGS.items() if name in spellings), name)
+def _dtype(given: object) -> Any:
+    """Of a dtype's name or a format's. None if it is neither."""
+    name = str(given).lower().removeprefix("torch.")
+    found = KVFormat.NAMED[name].dtype if name in KVFormat.NAMED else getattr(torch, _SHORT_NAMES.get(name, name), None)
+    return given.dtype if isinstance(given, KVFormat) else found if isinstance(found, torch.dtype) else None
 
 
-def _dtype(argument: str, dtype: DType, allowed: tuple[str, ...]) -> torch.dtype:
-    name = _dtype_name(dtype)
-    if name not in allowed:
-        raise ValueError(f"{argument} must be {' or '.join(allowed)}, not {dtype}")
-    if not hasattr(torch, name):
-        raise ValueError(f"{argument} is {name}, which torch {torch.__version__} lacks")
-    return getattr(torch, name)
-
-
-def _query_dtypes(dtype: DType | None, hints: list[DType | None]) -> list[torch.dtype]:
-    hinted = [name for name in map(_dtype_name, hints) if name in _SIXTEEN_BIT][:1]
-    return [_dtype("dtype", each, _SIXTEEN_BIT) for each in ([dtype] if dtype else hinted or _SIXTEEN_BIT)]
-
-
-def _storages(
-    query: torch.dtype, sides: dict[str, DType | None], scale_dtype: DType | None, group: int | None
-) -> tuple[Storage, Storage]:
+def _formats(
+    query: torch.dtype, sides: dict[str, Any], scale_dtype: DType | None, group: int | None
+) -> tuple[KVFormat, KVFormat]:
     if group is not None:
         _require_count("token_scale_group", group)
-    storages = []
+    formats = []
     for argument, given in sides.items():
-        dtype = _dtype(argument, given or query, (_dtype_name(query), *_NARROW))
-        own_dtype, own_group = _OWN_SCALES.get(str(given).lower(), (None, None))
-        scales = (scale_dtype or own_dtype) if dtype != query else None
-        storages.append(
-            Storage(dtype, _dtype("token_scale_dtype", scales, _SCALES), group or own_group)
-            if scales
-            else Storage(dtype)
-        )
-    keys, values = storages
+        try:
+            named = given if isinstance(given, KVFormat) else KVFormat.NAMED.get(str(given).lower())
+            format = named or KVFormat(_dtype(given or query))
+        except TypeError:
+            raise ValueError(f"{argument} must be a dtype or one of {', '.join(KVFormat.NAMED)}, not {given}") from None
+        if not format.is_narrow and format.dtype != query:
+            raise ValueError(f"{argument} must be {str(query).removeprefix('torch.')} or of 8 or 4 bits, not {given}")
+        if format.is_narrow and (scales := scale_dtype or format.scale_dtype):
+            try:
+                format = replace(format, scale_dtype=_dtype(scales) or scales, scale_group=group or format.scale_group)
+            except TypeError as error:
+                raise ValueError(f"token_{error}") from None
+        formats.append(replace(format, rotary_dtype=query) if format.rotary_dtype in _SIXTEEN_BIT else format)
+    keys, values = formats
     if (scale_dtype or group) and not (keys.scale_dtype or values.scale_dtype):
         raise ValueError("token scales need a token_scale_dtype, and a cache_dtype of 8 or 4 bits")
     return keys, values

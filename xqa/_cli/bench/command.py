@@ -41,7 +41,7 @@ def own_workloads(options: Namespace) -> list[Workload]:
     if options.model and layer:
         raise ValueError(f"--{min(layer).replace('_', '-')} does not go with a model, whose config gives it")
     if options.model:
-        shapes = read_model(options.model).layers
+        shapes = [one for one in read_model(options.model).layers if "index_scores" not in one.features]
         layers = [(one.heads, one.kv_heads, one.head_dim, one.value_dim, one.values_in_keys) for one in shapes]
     else:
         layers = [tuple((LAYER | layer).values())] if layer or batch or option or options.append else []

@@ -1,9 +1,7 @@
 """xqa's other ways in, on the tiny workloads, where the way in is nearly all of a call."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -12,6 +10,9 @@ from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.peers import flash, flashinfer, sdpa
 from xqa._cli.bench.workloads import Workload
+from xqa.compat import flash_attn, flash_attn_3, flash_mla
+from xqa.compat import flashinfer as compat_flashinfer
+from xqa.compat.sdpa import scaled_dot_product_attention
 
 
 def through_module(inputs: Inputs) -> Prepared:
@@ -25,22 +26,15 @@ def through_op(inputs: Inputs) -> Prepared:
     return Prepared(call, lambda out_and_lse: out_and_lse[0])
 
 
-def drop_in(name: str) -> Any:
-    return importlib.import_module(f"xqa.compat.{name}")
-
-
-def through_sdpa(inputs: Inputs) -> Prepared:
-    return sdpa.prepare(inputs, form=partial(sdpa.grouped, call=drop_in("sdpa").scaled_dot_product_attention))
-
-
 # A drop-in gets the arguments that the library which it replaces gets as a peer.
 ENTRIES: dict[str, Callable[[Inputs], Prepared]] = {
     "DecodeAttention": through_module,
     "torch op": through_op,
-    "compat.flash_attn": partial(flash.prepare_linear, module=drop_in("flash_attn")),
-    "compat.flash_attn_3": partial(flash.prepare_linear, module=drop_in("flash_attn_3")),
-    "compat.flashinfer": partial(flashinfer.prepare_xqa, decode=drop_in("flashinfer"), block_size=BLOCK_SIZE),
-    "compat.flash_mla": partial(flash.prepare_mla, module=drop_in("flash_mla")),
+    "compat.sdpa": partial(sdpa.prepare, form=partial(sdpa.grouped, call=scaled_dot_product_attention)),
+    "compat.flash_attn": partial(flash.prepare_linear, module=flash_attn),
+    "compat.flash_attn_3": partial(flash.prepare_linear, module=flash_attn_3),
+    "compat.flashinfer": partial(flashinfer.prepare_xqa, decode=compat_flashinfer, block_size=BLOCK_SIZE),
+    "compat.flash_mla": partial(flash.prepare_mla, module=flash_mla),
 }
 
 

@@ -1,6 +1,6 @@
 """The shapes and caches to time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from itertools import groupby
 from typing import Literal
 
@@ -140,22 +140,10 @@ class Workload:
             new = f" ({self.q_lens[run.start]} new)" if self.q_lens[run.start] > 1 or self.appends else ""
             return f"{run.stop - run.start} x {self.lengths[run.start]} tokens{new}"
 
-        parts = {
-            f"{self.heads}/{self.kv_heads} heads x {self.dim}": True,
-            f"values the first {self.out_dim}": self.latent and not self.scores,
-            f"values of {self.out_dim}": "value_dim" in self.features,
-            " + ".join(map(requests, self.alike_requests())): True,
-            f"padded to {self.batch + self.padding}": self.padding,
-            f"a window of {self.window}": self.window,
-            f"chunks of {self.chunk}": self.chunk,
-            f"{self.listed} listed": self.listed,
-            f"the first {self.shared_prefix} shared": self.shared_prefix,
-            f"a {self.mask} mask": self.mask,
-            f"a mask that shows {self.shown}": self.shown,
-            f"{self.scores}_scores": self.scores,
-            "hot": self.hot,
-        }
-        return f"{self.name}: {', '.join(part for part, shown in parts.items() if shown)}"
+        shape = f"{self.heads}/{self.kv_heads} heads x {self.dim}, {' + '.join(map(requests, self.alike_requests()))}"
+        options = [each for each in fields(self) if each.default is not MISSING and each.name != "q_len"]
+        given = [f"{each.name}={value}" for each in options if (value := getattr(self, each.name)) != each.default]
+        return ", ".join([f"{self.name}: {shape}", *given])
 
 
 GROUPS = {
