@@ -235,6 +235,11 @@ def test_a_device_without_kernels_stays_on_stock_and_says_why(xqa_calls, monkeyp
     assert (report.served, len(xqa_calls), len(questions)) == (0, 0, 1)
 
 
+def test_the_core_gives_the_reason_for_another_device():
+    q = torch.empty(1, 1, 1, 16, device="meta")
+    assert _kernels.kernel_obstacle(q, q, q, {"impl": "auto"}).endswith("xqa has no kernels for meta devices")
+
+
 @pytest.mark.parametrize("names", [("sdpa",), ("sdpa", "xqa")], ids=["imported first", "imported last"])
 def test_a_library_that_wraps_attention_runs_once_for_each_call(names, xqa_calls, monkeypatch, recwarn):
     def wrapping(function):

@@ -16,8 +16,9 @@ MAX_DRAFTS = 64  # with more queries a call is a prefill, which is bound by arit
 def kernel_obstacle(q: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], formats: Any = None) -> str | None:
     """Why xqa would refuse this call, or run it in plain PyTorch. `q` is in xqa's form, and `key` in transformers'."""
     _, queries, heads, dim = q.shape
-    sizes: tuple[int, ...] = heads, dim, key.shape[1], value.shape[3]
-    types = q.device, q.dtype, options["mask"].dtype if "mask" in options else None, formats
+    mask = options.get("mask")
+    sizes: tuple[int, ...] = heads, dim, key.shape[1], value.shape[3], 1 if mask is None else mask.shape[2]
+    types = q.device, q.dtype, None if mask is None else mask.dtype, formats
     if torch.compiler.is_compiling():  # these sizes become constants of the graph, and its length stays free
         return _ask_while_tracing(options["impl"], tuple(options), types, (1, *map(index, sizes)))
     return _ask(options["impl"], tuple(options), types, (min(options.get("max_q_len", queries), MAX_DRAFTS), *sizes))
@@ -32,11 +33,11 @@ def _ask_while_tracing(*kind: Any) -> str | None:
 @outside_tracing()
 def _ask(impl: str, names: tuple[str, ...], types: tuple[Any, ...], sizes: tuple[int, ...]) -> str | None:
     """A graph has no tensors to show, so the question is about a small call of the same kind."""
-    (device, dtype, mask_dtype, formats), (queries, heads, dim, kv_heads, value_dim) = types, sizes
+    (device, dtype, mask_dtype, formats), (queries, heads, dim, kv_heads, value_dim, mask_heads) = types, sizes
     empty = partial(torch.empty, dtype=dtype, device=device)
     examples: dict[str, Any] = {
         "qv": empty(1, queries, heads, value_dim),
-        "mask": empty(1, 1, 1, queries, dtype=mask_dtype),
+        "mask": empty(1, queries, mask_heads, queries, dtype=mask_dtype),
         "token_indices": empty(1, queries, 1, dtype=torch.int32),
         "sinks": empty(heads),
         "softcap": 1.0,

@@ -44,7 +44,7 @@ def mask_for_stock(mask: Tensor | None, query: Tensor, keys: int, options: dict[
     lists = options.get("token_indices")
     kv_heads = lists.shape[2] if lists is not None and lists.dim() == 4 else 1
     q, k = (torch.zeros(batch, count, kv_heads, 1, device=query.device) for count in (queries, keys))
-    shown = {"seq_lens": torch.full((batch,), keys, device=query.device), "impl": "torch"}
+    shown: dict[str, Any] = {"seq_lens": torch.full((batch,), keys, device=query.device), "impl": "torch"}
     shown |= {name: setting for name, setting in options.items() if name in VISIBILITY}
     seen = xqa.index_scores(q, xqa.KVLinearBuffer(k, k, layout="NHD"), head_weights=q[..., 0], **shown).isfinite()
     seen = joined(seen if kv_heads == 1 else seen.repeat_interleave(heads // kv_heads, dim=2), more).transpose(1, 2)
