@@ -216,6 +216,14 @@ def test_nvfp4(call, backend, count, layout):
     torch.testing.assert_close(call(query, cache, table=table, kv_layout=layout, **options), expected)
 
 
+def test_nvfp4_with_a_table_for_each_kv_head():
+    query, cache = torch.randn(BATCH, HEADS, DIM), torch.randint(256, (9, 2, PAGE, KV_HEADS, DIM // 2)).byte()
+    options = {"kv_cache_sf": torch.rand(9, 2, PAGE, KV_HEADS, DIM // 16).to(FP8), "backend": "trtllm-gen"}
+    options |= {"bmm1_scale": torch.tensor(0.1), "bmm2_scale": 0.5}
+    out = trtllm_call(query, cache, LENGTHS.expand(2, -1), TABLE.expand(2, -1, -1), **SPARSE, **options)
+    torch.testing.assert_close(out, trtllm_call(query, cache, **options))
+
+
 def mla_queries(counts, dim=DIM, dtype=torch.float32):
     """Each request's queries, and the arguments that hand them over."""
     queries = [torch.randn(count, HEADS, dim).to(dtype) for count in counts]

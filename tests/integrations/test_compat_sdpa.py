@@ -10,6 +10,7 @@ from support.docs import run_examples
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
+from xqa.compat import sdpa
 from xqa.compat.sdpa import scaled_dot_product_attention, switched
 
 BATCH, HEADS, QUERIES, KEYS, DIM = 2, 4, 3, 7, 16
@@ -172,6 +173,14 @@ def test_a_switch_ends_nests_and_keeps_to_its_thread(xqa_calls):
             torch_attention(q, k, v)
     torch_attention(q, k, v)
     assert inner == {"torch: it is as fast": 1} and outer == inner | {"xqa": 1} and len(xqa_calls) == 1
+
+
+def test_a_thread_that_inherits_the_switch_reaches_torch():
+    """Autograd's threads on a GPU take over the dispatcher's state, but not Python's."""
+    tensors = inputs()
+    with sdpa._diversion.on():
+        out = torch_attention(*tensors)
+    assert torch.equal(out, torch_attention(*tensors))
 
 
 def test_the_switch_reaches_torchs_own_layers():

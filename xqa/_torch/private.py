@@ -149,5 +149,9 @@ class Diversion:
         with torch._C._IncludeDispatchKeyGuard(self._key), tagged:
             yield
 
+    def is_on(self) -> bool:
+        """It also is in the threads that work for such a one, as autograd's do."""
+        return torch._C._dispatch_tls_is_dispatch_key_included(self._key)
+
     def off(self) -> Any:
         return torch._C._ExcludeDispatchKeyGuard(self._keys)

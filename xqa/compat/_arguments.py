@@ -40,6 +40,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.bfloat16() if tensor.dtype in FP8 else tensor
 
 
+def signed(lengths: Tensor) -> Tensor:
+    return lengths.view(torch.int32) if lengths.dtype is torch.uint32 else lengths
+
+
 def heads_first(lse: Tensor) -> Tensor:
     """Uses up `lse` `[..., tokens, heads]` to give `[..., heads, tokens]`, with +inf for a query that sees nothing."""
     return lse.nan_to_num_(math.nan, math.inf, math.inf).mT.contiguous()

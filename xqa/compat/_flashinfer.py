@@ -1,19 +1,20 @@
 """FlashInfer's forms of a cache, of a draft mask and of the results."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import Options, can_read, integer, shape_of
+from xqa.compat._arguments import Options, can_read, integer, shape_of, signed
 
 Pair = Tensor | tuple[Tensor, Tensor]
 
 
 def cache_of(
     kv_cache: Pair, kv_cache_sf: Pair | None, table: Tensor, layout: Any, backend: str, k_scale: Any, v_scale: Any
-) -> xqa.KVBlockArray:
+) -> Any:
     if layout not in ("NHD", "HND"):
         raise ValueError(f"kv_layout must be 'NHD' or 'HND', got {layout!r}")
     k, v = _split("kv_cache", kv_cache)
@@ -22,7 +23,7 @@ def cache_of(
             raise ValueError("a uint8 kv_cache is NVFP4, and needs kv_cache_sf")
         return xqa.KVBlockArray(k, v, table, layout=layout, k_scale=k_scale, v_scale=v_scale, single_use=True)
 
-    parts, nvfp4 = [], xqa.KVFormat.of("nvfp4")
+    parts, nvfp4 = list[xqa.Encoded](), xqa.KVFormat.of("nvfp4")
     for values, scales in zip((k, v), _split("kv_cache_sf", kv_cache_sf), strict=True):
         if values.dtype not in (torch.uint8, nvfp4.dtype) or scales.dtype not in (torch.uint8, nvfp4.scale_dtype):
             raise TypeError(f"kv_cache_sf must be E4M3 and its kv_cache uint8, not {scales.dtype} and {values.dtype}")
@@ -32,18 +33,18 @@ def cache_of(
         if parts and backend != "xqa":
             scales = _in_token_order(scales, layout, backend, table)
         parts.append(xqa.Encoded(values.view(nvfp4.dtype), scales.view(scale_dtype)))
-    return nvfp4.cache(*parts, table, layout=layout, k_scale=k_scale, v_scale=v_scale, single_use=True)  # type: ignore
+    return nvfp4.cache(parts[0], parts[1], table, layout=layout, k_scale=k_scale, v_scale=v_scale, single_use=True)
 
 
-def _split(name: str, pair: Pair) -> tuple[Tensor, Tensor]:
+def _split(name: str, pair: Any) -> tuple[Tensor, Tensor]:
     if isinstance(pair, (tuple, list)) and len(pair) == 2:
         shape_of(name, pair[0], "pages", "...", "...", "dim")
         shape_of(name, pair[1], "pages", "...", "...", "dim")
-        return pair
+        return pair[0], pair[1]
     shape = shape_of(name, pair)
     if len(shape) != 5 or shape[1] not in (1, 2):
         raise ValueError(f"{name} must be a pair, or [pages, 1 or 2, ...] in 5 dimensions, got {[*shape]}")
-    parts = pair.unbind(1)  # type: ignore[union-attr]
+    parts = pair.unbind(1)
     return parts[0], parts[-1]
 
 
@@ -63,12 +64,8 @@ def _in_token_order(scales: Tensor, layout: str, backend: str, block_tables: Ten
     return result
 
 
-def signed(lengths: Tensor) -> Tensor:
-    return lengths.view(torch.int32) if lengths.dtype is torch.uint32 else lengths
-
-
 def attend(
-    q: Tensor, kv: xqa.KVBlockArray, seq_lens: Tensor, q_len: int, offsets: Any, mask: Any, out: Any, options: Options
+    q: Tensor, kv: Any, seq_lens: Tensor, q_len: int, offsets: Any, mask: Any, out: Any, options: Options
 ) -> Any:
     """From packed queries: `q_len` for each request, or as `offsets` says. It adds to `options`."""
     (batch,), tokens = shape_of("seq_lens", seq_lens, "batch"), q.shape[0]
@@ -137,7 +134,7 @@ def require_lse(lse: Tensor, query: Tensor) -> None:
     lse.mul_(1)  # raises if it cannot be written, as a broadcast cannot
 
 
-def lse_result(natural: Tensor, factor: float, lse: Tensor | None) -> Tensor:
+def lse_result(natural: Tensor, lse: Tensor | None, base: str | None = None) -> Tensor:
     """`[tokens, heads]`, or the caller's own `lse`, filled."""
-    result = natural.flatten(0, -2) * factor
+    result = natural.flatten(0, -2) * (1.0 if base == "basee" else math.log2(math.e))
     return result if lse is None else lse.copy_(result.view(lse.shape))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import xqa
 from xqa import Encoded, KVFormat
+from xqa.compat._arguments import owners, shape_of, signed
 
 _LATENT = 512
 
@@ -32,8 +33,17 @@ def whole_pool(name: str, cache: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     return table.expand(batch, -1), table.new_full((batch,), blocks * block_size)
 
 
-def shortened(lists: Tensor, lengths: Tensor) -> Tensor:
-    """Keeps the first `lengths` entries of each list. `lengths` broadcasts to `lists.shape[:-1]`."""
+def shortened(name: str, lists: Tensor, lengths: Tensor | None, batch: int | None, offsets: Any = None) -> Tensor:
+    """Keeps the first `lengths` entries of each list. They are given by query, or by request if there is a `batch`."""
+    if lengths is None:
+        return lists
+    shape, lengths = shape_of(name, lengths), signed(lengths)
+    if shape == (batch,):
+        lengths = lengths[:, None] if offsets is None else lengths[owners(offsets, lists.shape[0])]
+    elif lengths.numel() == lists.flatten(0, -2).shape[0]:
+        lengths = lengths.reshape(lists.shape[:-1])
+    else:
+        raise ValueError(f"{name} must have an entry for each request or query of {[*lists.shape]}, got {[*shape]}")
     return lists.masked_fill(torch.arange(lists.shape[-1], device=lists.device) >= lengths[..., None], -1)
 
 

@@ -74,8 +74,7 @@ def flash_attn_with_kvcache(
             on_logits = on_queries if on_logits is None else on_queries * on_logits
         if k is not None and k.dtype != k_cache.dtype:
             raise TypeError(f"with a descale k is stored as it is, so it must be {k_cache.dtype}, not {k.dtype}")
-        scales = {"k_scale": on_logits, "v_scale": on_values}
-        scales = {name: row for name, row in scales.items() if row is not None and row.dim() == 1}
+        scales = {f"{of}_scale": x for of, x in (("k", on_logits), ("v", on_values)) if x is not None and x.dim() == 1}
         unscaled, kv = kv, cache_of(k_cache, v_cache, page_table, cache_batch_idx, **scales)
         q = _by_request(q, on_logits, cu_seqlens_q)
     if qv is not None:

@@ -59,6 +59,9 @@ def flash_mla_with_kvcache(
         raise ValueError("without indices, block_table and cache_seqlens are required")
     if indices is not None and causal:
         raise ValueError("causal must be False with indices, which are places in the pool and have no order")
+    for name, lists in ("indices", indices), ("extra_indices_in_kvcache", extra_indices_in_kvcache):
+        if lists is not None and shape_of(name, lists)[:-1] != (batch, q_len):
+            raise ValueError(f"{name} must be [batch, q_len, topk] for a q of {[*q.shape]}, got {[*lists.shape]}")
     q, value_dim = widened(q.detach() if q.requires_grad else q), integer("head_dim_v", head_dim_v)
     if not 0 < value_dim <= dim:
         raise ValueError(f"head_dim_v must be from 1 to the dim of q, {dim}, got {value_dim}")
@@ -75,7 +78,7 @@ def flash_mla_with_kvcache(
         kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", single_use=True)
         return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
 
-    places = None if indices is None else _places(q, "indices", indices, "topk_length", topk_length)
+    places = None if indices is None else shortened("topk_length", indices, topk_length, batch)
     if extra_k_cache is None and attn_sink is None:
         out, lse = attend("k_cache", k_cache, places, None)
         return out, heads_first(lse)
@@ -84,20 +87,10 @@ def flash_mla_with_kvcache(
     parts = 1 + (extra_k_cache is not None) + (attn_sink is not None)
     outs = q.new_zeros((parts, batch, q_len, heads, value_dim), dtype=torch.float32)
     lses = [attend("k_cache", k_cache, places, outs[0])[1]]
-    if extra_k_cache is not None:
-        extra = _places(q, "extra_indices_in_kvcache", extra_indices_in_kvcache, "extra_topk_length", extra_topk_length)
+    if extra_k_cache is not None and extra_indices_in_kvcache is not None:
+        extra = shortened("extra_topk_length", extra_indices_in_kvcache, extra_topk_length, batch)
         lses.append(attend("extra_k_cache", extra_k_cache, extra, outs[1])[1])
     lse = torch.stack(lses).logsumexp(dim=0)  # FlashMLA leaves the sink out of it
     if attn_sink is not None:
         lses.append(attn_sink.float().clamp(max=torch.finfo(torch.float32).max).expand_as(lse))  # +inf means empty
     return xqa.merge_states(outs, torch.stack(lses))[0].to(q.dtype), heads_first(lse)
-
-
-def _places(q: Tensor, name: str, indices: Any, lengths_name: str, lengths: Tensor | None) -> Tensor:
-    if shape_of(name, indices, "batch", "q_len", "topk")[:2] != q.shape[:2]:
-        raise ValueError(f"{name} must be [batch, q_len, topk] for a q of {[*q.shape]}, got {[*indices.shape]}")
-    if lengths is None:
-        return indices
-    if shape_of(lengths_name, lengths) != q.shape[:1]:
-        raise ValueError(f"{lengths_name} must be [batch] = [{len(q)}], got {[*lengths.shape]}")
-    return shortened(indices, lengths[:, None])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import FP8, Options, integer, owners, shape_of
-from xqa.compat._flashinfer import Pair, attend, cache_of, logit_options, lse_result, require_lse, signed
+from xqa.compat._arguments import FP8, Options, integer, shape_of, signed
+from xqa.compat._flashinfer import Pair, attend, cache_of, logit_options, lse_result, require_lse
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
 __all__ = [
@@ -16,8 +16,6 @@ __all__ = [
     "trtllm_batch_decode_with_kv_cache_mla",
     "xqa_batch_decode_with_kv_cache",
 ]
-
-_LOG2_E = math.log2(math.e)
 
 
 def xqa_batch_decode_with_kv_cache(
@@ -109,8 +107,7 @@ def trtllm_batch_decode_with_kv_cache(
     options["return_lse"] = wants_lse
     serve = _attend_by_head if enable_block_sparse_attention else attend
     result = serve(query, kv, seq_lens, q_len, cum_seq_lens_q, mask, out, options)
-    if wants_lse:
-        lse = lse_result(result[1], _LOG2_E, lse)
+    lse = lse_result(result[1], lse) if wants_lse else None
     return (out, lse) if return_lse else out
 
 
@@ -180,8 +177,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
         if shape_of("block_tables", block_tables) != (*shape[:-2], sparse_mla_top_k):
             raise ValueError(f"block_tables must list sparse_mla_top_k places a query, got {[*block_tables.shape]}")
         batch = shape[0] if offsets is None else offsets.shape[0] - 1
-        places = _shortened("seq_lens", block_tables, seq_lens, batch, offsets)
-        places = _shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens, None, None)
+        places = shortened("seq_lens", block_tables, seq_lens, batch, offsets)
+        places = shortened("sparse_mla_top_k_lens", places, sparse_mla_top_k_lens, None)
         options |= {"causal": False, "token_indices": places}
         table, lengths = whole_pool("kv_cache", cache, batch)
     elif not isinstance(seq_lens, Tensor) or sparse_mla_top_k_lens is not None:
@@ -199,8 +196,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
     else:
         kv = cache_of((cache, cache[..., :value_dim]), None, table, "NHD", backend, k_scale, bmm2_scale)
         result = xqa.decode_attention(query, kv, lengths, return_lse=wants_lse, **options)
-    if wants_lse:
-        lse = lse_result(result[1], 1.0 if return_lse_base == "basee" else _LOG2_E, lse)
+    lse = lse_result(result[1], lse, return_lse_base) if wants_lse else None
     out = result[0] if isinstance(result, tuple) else result
     return (out, lse) if return_lse else out
 
@@ -233,9 +229,9 @@ def _attend_by_head(
     staged, group = torch.empty_like(out), heads // kv_heads  # a later head may yet be refused
     for head, table in enumerate(kv.block_table):
         stored = kv.k, kv.k_token_scales, kv.v, kv.v_token_scales
-        k, k_scales, v, v_scales = (x if x is None else x.narrow(axis, head, 1) for x in stored)
-        scales = {"k_scale": kv.k_scale, "v_scale": kv.v_scale, "k_token_scales": k_scales, "v_token_scales": v_scales}
-        part, own = xqa.KVBlockArray(k, v, table, layout=kv.layout, **scales), slice(head * group, (head + 1) * group)
+        views: list[Any] = [x if x is None else x.narrow(axis, head, 1) for x in stored]
+        keys, values, own = xqa.Encoded(*views[:2]), xqa.Encoded(*views[2:]), slice(head * group, (head + 1) * group)
+        part = xqa.KVFormat.cache(keys, values, table, layout=kv.layout, k_scale=kv.k_scale, v_scale=kv.v_scale)
         options |= {"sinks": None if sinks is None else sinks[own], "return_lse": True}
         lses.append(attend(q[:, own], part, seq_lens[head], q_len, offsets, mask, staged[:, own], options)[1])
     return out.copy_(staged), torch.cat(lses, dim=-1)
@@ -258,15 +254,3 @@ def _widened_for(out: Tensor | None, query: Tensor) -> Tensor:
     if query.dtype in FP8:
         query = query.to(torch.float16 if getattr(out, "dtype", None) == torch.float16 else torch.bfloat16)
     return query.detach() if query.requires_grad else query
-
-
-def _shortened(name: str, lists: Tensor, lengths: Tensor | None, batch: int | None, offsets: Tensor | None) -> Tensor:
-    """FlashInfer's backends give the lists' lengths by query, or by request if there is a `batch`."""
-    if lengths is None:
-        return lists
-    shape, lengths = shape_of(name, lengths), signed(lengths)
-    if shape == (batch,):
-        return shortened(lists, lengths[:, None] if offsets is None else lengths[owners(offsets, lists.shape[0])])
-    if lengths.numel() != lists.flatten(0, -2).shape[0]:
-        raise ValueError(f"{name} must have an entry for each list of block_tables, got {[*shape]}")
-    return shortened(lists, lengths.reshape(lists.shape[:-1]))

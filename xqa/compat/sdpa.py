@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """As torch's, to which it passes what xqa cannot serve or would serve more slowly."""
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    tensors: tuple[Tensor, ...] = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     is_traced = is_dynamo_compiling() or private.is_traced(query)
     reason = _obstacle(tensors, dropout_p, is_traced) or _misfit(tensors, is_causal, enable_gqa)
     if reason is None:
@@ -61,7 +61,7 @@ def scaled_dot_product_attention(
             return _by_xqa(is_causal, scale, *tensors)
         except (TypeError, ValueError, xqa.UnsupportedError) as refusal:
             reason = str(refusal)
-    if is_dynamo_compiling() or _switch.calls is None:  # a switch meets Dynamo's call later, when the graph is lowered
+    if is_dynamo_compiling() or not _diversion.is_on():  # a switch meets Dynamo's call when the graph is lowered
         return by_torch(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     (torch.ops.xqa._count_sdpa if is_traced else _count)(f"torch: {reason}")
     with _diversion.off():
