@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from typing_extensions import Unpack
 
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, is_array, require_array
@@ -79,8 +80,8 @@ def index_scores(
         many tokens one request can hold.
     """
     call = call_of(q, kv, seq_lens, options, "index_scores", LOGIT_DEFAULTS)
-    call["head_weights"] = require_array("head_weights", head_weights)
-    return route(call, ops.score, scores=True)["scores"]
+    call.update(head_weights=require_array("head_weights", head_weights), scores=None)
+    return route(call, ops.score)["scores"]
 
 
 @shows(LogitOptions)
@@ -97,8 +98,8 @@ def attention_scores(
         float32 `[*q.shape[:-2], kv_heads, slots]`, with 0 where the query does not see the token.
     """
     call = call_of(q, kv, seq_lens, options, "attention_scores", LOGIT_DEFAULTS)
-    call["lse"] = require_array("lse", lse)
-    return route(call, ops.score, scores=True)["scores"]
+    call.update(lse=require_array("lse", lse), scores=None)
+    return route(call, ops.score)["scores"]
 
 
 def call_of(
@@ -114,8 +115,9 @@ def call_of(
         if name not in known:
             raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
     call = fields_of(kv, options.pop("rope", None))
-    call["q"], call["seq_lens"] = require_array("q", q), seq_lens
-    if "out_scale" in options and is_array(options["out_scale"]):
-        call["out_scales"] = options.pop("out_scale")
-    call.update(options)
+    call["q"], call["seq_lens"] = q if type(q) is Tensor else require_array("q", q), seq_lens
+    if options:
+        if "out_scale" in options and is_array(options["out_scale"]):
+            call["out_scales"] = options.pop("out_scale")
+        call.update(options)
     return call

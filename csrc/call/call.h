@@ -21,9 +21,9 @@ struct Call {
 Call describe(const XQAParams& params, const KVLinearBuffer& kv);
 Call describe(const XQAParams& params, const KVBlockArray& kv);
 
-// The same checks, for a call whose `out` need not exist yet. Returns how many channels that has.
-int checkArguments(const XQAParams& params, const KVLinearBuffer& kv);
-int checkArguments(const XQAParams& params, const KVBlockArray& kv);
+// The same checks, for a call whose `out` need not exist yet.
+Problem checkArguments(const XQAParams& params, const KVLinearBuffer& kv);
+Problem checkArguments(const XQAParams& params, const KVBlockArray& kv);
 // Those of them that need no tensor at all.
 void checkScalars(const XQAParams& params);
 

@@ -14,12 +14,12 @@ Call describe(const XQAParams& params, const KVBlockArray& kv) {
   return Describer(params, kv).run(Describer::Out::kRequired);
 }
 
-int checkArguments(const XQAParams& params, const KVLinearBuffer& kv) {
-  return Describer(params, kv).run(Describer::Out::kOptional).problem.valueDim;
+Problem checkArguments(const XQAParams& params, const KVLinearBuffer& kv) {
+  return Describer(params, kv).run(Describer::Out::kOptional).problem;
 }
 
-int checkArguments(const XQAParams& params, const KVBlockArray& kv) {
-  return Describer(params, kv).run(Describer::Out::kOptional).problem.valueDim;
+Problem checkArguments(const XQAParams& params, const KVBlockArray& kv) {
+  return Describer(params, kv).run(Describer::Out::kOptional).problem;
 }
 
 Describer::Describer(const XQAParams& params, const KVLinearBuffer& kv)

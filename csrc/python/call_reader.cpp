@@ -11,13 +11,6 @@
 #include "call/arguments.h"
 #include "python/fields.h"
 
-// Interned once for each use, because making the string would cost more than the look-up.
-#define XQA_NAME(text)                                              \
-  [] {                                                              \
-    static PyObject* const name = PyUnicode_InternFromString(text); \
-    return py::handle(name);                                        \
-  }()
-
 namespace xqa::python {
 namespace {
 
@@ -44,7 +37,7 @@ constexpr std::array<TypeEntry, 11> kTypes{{{DataType::kBFloat16, dlpack::kBFloa
 
 struct PlacedView {
   TensorView view;
-  int64_t deviceKey;  // -1 for the CPU, else the CUDA index; other devices get other numbers
+  int64_t deviceKey;
 };
 
 std::string text(const py::handle& object) { return py::str(object).cast<std::string>(); }
@@ -64,7 +57,7 @@ std::optional<PlacedView> borrow(const dlpack::ExchangeApi& api, const py::handl
   if (tensor.rank > 0 && tensor.strides == nullptr) return std::nullopt;
 
   PlacedView result{{static_cast<char*>(tensor.data) + tensor.byteOffset, type->dtype, tensor.rank},
-                    tensor.deviceType == dlpack::kCPU ? -1 : tensor.deviceIndex};
+                    tensor.deviceType == dlpack::kCPU ? kCpuKey : tensor.deviceIndex};
   std::copy_n(tensor.shape, tensor.rank, result.view.shape.begin());
   std::copy_n(tensor.strides, tensor.rank, result.view.strides.begin());
   return result;
@@ -79,7 +72,7 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
                               dtype == "uint8" ? ". It could hold FP8 or FP4, so view it as the dtype that it holds"
                                                : ". Values are float32, float16 or bfloat16, a cache may also be "
                                                  "float8_e4m3fn, float8_e5m2, int8 or float4_e2m1fn_x2, "
-                                                 "indices are int32 or int64, and a mask is bool");
+                                                 "indices are int32 or int64, and a mask may be bool");
   }
   const py::tuple shape = facts[2], strides = facts[3];
   if (shape.size() > TensorView::kMaxRank) refuse(name, " has too many dimensions: ", text(py::list(shape)));
@@ -91,14 +84,6 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
     result.view.strides[axis] = strides[axis].cast<int64_t>();
   }
   return result;
-}
-
-bool isContiguous(const TensorView& tensor) {
-  int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; stride *= tensor.shape[axis--]) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return false;
-  }
-  return true;
 }
 
 // A field's type in a torch schema, and its default.
@@ -137,6 +122,8 @@ class CallReader::Values {
     }
     tensor = placed->view;
   }
+
+  int64_t deviceKey() const { return deviceKey_; }
 
   template <typename T>
   void read(const char* name, const py::handle& value, std::optional<T>& option) {
@@ -210,7 +197,7 @@ class CallReader::Values {
   Reading reading_;
   py::handle first_;
   const char* firstName_ = nullptr;
-  int64_t deviceKey_ = 0;
+  int64_t deviceKey_ = kCpuKey;
 };
 
 py::dict CallReader::fields() {
@@ -246,43 +233,24 @@ NativeCall CallReader::read(const py::dict& call, Reading reading) const {
     const Field& field = kFields[PyLong_AsSize_t(index)];
     std::visit([&](auto* place) { values.read(field.label, entry.second, *place); }, field.in(flat));
   }
-  if (!flat.blockTable) return {call, std::move(flat.params), flat.kv};
+  if (!flat.blockTable) return {call, std::move(flat.params), flat.kv, values.deviceKey()};
 
   if (flat.kv.cyclicFrom || flat.kv.cacheIndirection) {
     refuse("cyclic_from and cache_indirection belong to a linear buffer, so they do not go with block_table");
   }
   KVBlockArray paged({}, {}, flat.blockTable, flat.kv.layout);
   static_cast<KVCache&>(paged) = flat.kv;
-  return {call, std::move(flat.params), paged};
+  return {call, std::move(flat.params), paged, values.deviceKey()};
 }
 
-NativeCall CallReader::readWithResults(const py::dict& call, bool returnLse) const {
-  NativeCall native = read(call, Reading::kAll);
-  XQAParams& params = native.params;
-  if (!params.q || params.scores || (params.out && !returnLse)) return native;
-  const int valueDim = std::visit([&](const auto& kv) { return detail::checkArguments(params, kv); }, native.kv);
-
-  const py::object q = call[(XQA_NAME("q"))];
-  const auto add = [&](const py::handle& name, const py::object& tensor, TensorView& view) {
-    call[name] = tensor;
-    Values(*this, Reading::kAll).read("a result", tensor, view);
-  };
-  const int last = params.q.rank - 1;
-  const auto shape = [&](int rank) {
-    const py::tuple sizes(rank);
-    for (int axis = 0; axis < rank; ++axis) sizes[axis] = axis == last ? valueDim : params.q.shape[axis];
-    return sizes;
-  };
-  if (!params.out) {
-    const bool isLikeQ = params.q.shape[last] == valueDim && isContiguous(params.q);  // the faster of torch's two ways
-    add(XQA_NAME("out"), isLikeQ ? emptyLike_(q) : q.attr(XQA_NAME("new_empty"))(shape(last + 1)), params.out);
-  }
-  if (returnLse)
-    add(XQA_NAME("lse"), q.attr(XQA_NAME("new_empty"))(shape(last), py::arg("dtype") = float32_), params.lse);
-  return native;
+TensorView CallReader::viewOf(const py::handle& tensor) const {
+  TensorView view;
+  Values(*this, Reading::kAll).read("a result", tensor, view);
+  return view;
 }
 
 bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
+  bool isFirst = true;  // the others are on its device, or the call is refused
   return std::all_of(call.begin(), call.end(), [&](const auto& entry) {
     const py::handle value = entry.second;
     PyObject* object = value.ptr();
@@ -292,7 +260,7 @@ bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
       return false;
     }
     if (gradEnabled && value.attr(XQA_NAME("requires_grad")).ptr() == Py_True) return false;
-    if (value.attr(XQA_NAME("is_meta")).ptr() == Py_True) return false;
+    if (std::exchange(isFirst, false) && value.attr(XQA_NAME("is_meta")).ptr() == Py_True) return false;
     // A lazily negated view's memory holds the opposite of its values.
     const auto negated = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, XQA_NAME("is_neg").ptr()));
     if (!negated) throw py::error_already_set();

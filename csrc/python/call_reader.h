@@ -9,14 +9,31 @@
 #include "xqa/kv_cache.h"
 #include "xqa/params.h"
 
+// Interned once for each use, because making the string would cost more than the look-up.
+#define XQA_NAME(text)                                              \
+  [] {                                                              \
+    static PyObject* const name = PyUnicode_InternFromString(text); \
+    return py::handle(name);                                        \
+  }()
+
 namespace xqa::python {
 
 namespace py = pybind11;
+
+// A device's key is this, a GPU's index, or less for a device that has no kernels.
+constexpr int64_t kCpuKey = -1;
 
 struct NativeCall {
   py::object source;  // keeps the tensors alive
   XQAParams params;
   std::variant<KVLinearBuffer, KVBlockArray> kv;
+  int64_t device;
+
+  template <typename Action>
+  auto withoutGil(const Action& action) const {
+    const py::gil_scoped_release released;
+    return std::visit([&](const auto& cache) { return action(params, cache); }, kv);
+  }
 };
 
 enum class Reading {
@@ -37,9 +54,7 @@ class CallReader {
   // Checks Python types, and that the tensors share a device. The rest is left to the core.
   NativeCall read(const py::dict& call, Reading reading) const;
 
-  // The same, after adding to a call that attends the `out` and `lse` that it lacks. It is checked before they are
-  // allocated, since a broadcast view past the limits would make them enormous.
-  NativeCall readWithResults(const py::dict& call, bool returnLse) const;
+  TensorView viewOf(const py::handle& tensor) const;
 
   // Whether the call holds only numbers, strings and ordinary tensors with memory, for which torch's dispatcher would
   // do nothing.
@@ -52,8 +67,6 @@ class CallReader {
   const dlpack::ExchangeApi* exchange_ = nullptr;
   py::function inspect_;
   py::dict fieldIndices_;
-  py::object emptyLike_ = py::module_::import("torch").attr("empty_like");
-  py::object float32_ = py::module_::import("torch").attr("float32");
 };
 
 }  // namespace xqa::python

@@ -9,9 +9,9 @@ import numpy
 import pytest
 import torch
 from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache, run_examples, zero_queries
+from support.target import executor_that_sees_device
 
 import xqa
-from xqa import _C
 from xqa._dispatch import execute
 from xqa._reference import attention
 
@@ -72,7 +72,7 @@ def test_named_implementation_that_cannot_serve_says_why(impl):
 @without_simulator
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA runner that cannot serve")
 def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
-    monkeypatch.setattr(execute, "runner_of", lambda _: _C.DecoderXQARunner(0))
+    monkeypatch.setattr(execute, "executor", executor_that_sees_device(0))
     monkeypatch.setattr(execute, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -83,8 +83,16 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
     assert warning.filename == __file__
 
 
+def test_a_device_without_kernels_runs_on_torch(monkeypatch):
+    monkeypatch.setattr(execute, "executor", executor_that_sees_device(-7))
+    monkeypatch.setattr(execute, "_warned", False)
+    assert xqa.explain(*arguments()).impl == "torch"
+    with pytest.warns(match="no kernels for this kind of device"):
+        assert_means(xqa.decode_attention(*arguments()), [2])
+
+
 def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
-    monkeypatch.setattr(execute, "reader", _C.CallReader((torch.Tensor,), None, execute.inspect_tensor))
+    monkeypatch.setattr(execute, "executor", executor_that_sees_device(-1))
     for seed in range(20):
         Problem(draw_spec(seed, **ANYTHING)).check("cpu")
 

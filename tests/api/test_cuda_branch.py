@@ -1,4 +1,4 @@
-"""The path of real CUDA tensors, from `execute` on, with host memory passed off to the simulator as device memory."""
+"""The path of real CUDA tensors, from the executor on, with host memory passed off as the simulated device's."""
 
 import ctypes
 import os
@@ -7,16 +7,13 @@ import weakref
 import pytest
 import torch
 from support import assert_means, ramp_cache, zero_queries
+from support.target import executor_that_sees_device
 
 from xqa._attention import call_of
-from xqa._dispatch.execute import execute
 
 pytestmark = [
     pytest.mark.kernels,
     pytest.mark.skipif("PTXSIM_ARCH" not in os.environ, reason="needs the simulator"),
-    pytest.mark.skipif(
-        not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs DLPack to see the real device"
-    ),
 ]
 
 
@@ -32,26 +29,20 @@ def adopt(*tensors):
 
 
 @pytest.mark.parametrize("dims", [(64, 64), (24, 24, 64, 24)], ids=["shipped", "mixed"])
-def test_auto_takes_scratch_from_torch_and_gives_it_back(dims, monkeypatch):
+def test_auto_takes_scratch_from_torch_and_gives_it_back(dims):
     scratch, lent = torch.full((1 << 24,), 255, dtype=torch.uint8), []
 
     class OnGpu(torch.Tensor):
-        is_cpu, is_cuda = False, True
-
-        def get_device(self):
-            return 0
-
         def new_empty(self, size, dtype):
             assert dtype == torch.uint8 and 0 < size <= len(scratch)
             lent.append(weakref.ref(view := scratch[:size]))
             return view
 
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr("xqa._dispatch.execute._run_torch", lambda *_: pytest.fail("fell back to PyTorch"))
+    executor = executor_that_sees_device(0)
     for dim in dims:
         kv, q, lengths = ramp_cache([1001], dim=dim), zero_queries(1, dim=dim), torch.tensor([1001])
         out = torch.empty_like(q)
         adopt(kv.k, kv.v, kv.block_table, q, lengths, out, scratch)
-        execute(call_of(q, kv, lengths, {"out": out}) | {"k_cache": kv.k.as_subclass(OnGpu)})
+        executor.run(call_of(q, kv, lengths, {"out": out}) | {"k_cache": kv.k.as_subclass(OnGpu)}, False)
         assert_means(out, [500])
     assert [reference() for reference in lent] == [None] * len(dims)

@@ -13,7 +13,7 @@ from support import Problem, assert_means, draw_spec, ramp_cache, zero_queries
 
 import xqa
 from xqa._attention import call_of
-from xqa._dispatch.execute import reader, runner_of
+from xqa._dispatch.execute import executor
 
 
 def resident_bytes():
@@ -72,13 +72,12 @@ def test_other_threads_run_during_a_call():
             ticks[0] += 1
 
     call = call_of(q, kv, lengths, {"out": out})
-    native, runner = reader.read(call), runner_of(-1)
     counter = threading.Thread(target=count)
     sys.setswitchinterval(1000)
     try:
         counter.start()
         before = ticks[0]
-        moved = any(runner.run(native, 1, 0, None) or ticks[0] > before for _ in range(20_000))
+        moved = any(executor.run(call, False) or ticks[0] > before for _ in range(20_000))
     finally:
         sys.setswitchinterval(interval)
         done.set()

@@ -222,8 +222,8 @@ def addresses(monkeypatch):
         seen.add(tuple(call[name].data_ptr() for name in CACHE_FIELDS if call.get(name) is not None))
         run(call, *wanted)
 
-    for module in ops, execute:
-        monkeypatch.setattr(module, "execute", spy)
+    monkeypatch.setattr(ops, "execute", spy)
+    monkeypatch.setattr(ops, "execute_if_unobserved", lambda call, return_lse: False)
     return seen
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -86,7 +85,7 @@ def assert_raises_untouched(target, arguments, text):
 def lenient(target, monkeypatch):
     """A target that gives NaN. The PyTorch implementation is made to run on the CPU as it does on a GPU."""
     if target == Target("torch"):
-        monkeypatch.setattr(execute, "_run_torch", lambda call, native: _reference.run(call))
+        monkeypatch.setattr(execute, "_run_torch", _reference.run)
     elif not target.gives_nan:
         pytest.skip("the CPU implementation always raises")
     return target
@@ -125,7 +124,7 @@ def test_check_reads_only_the_indices_of_another_device():
     kv, q = ramp_cache([5]), zero_queries(1, device="meta")
     elsewhere = call_of(q, kv, torch.tensor([17]), {"out": q.clone(), "check": True})
     with pytest.raises(ValueError, match=r"seq_lens\[0\] is 17"):
-        execute._run_torch(elsewhere | {"k_cache": kv.k.to("meta"), "v_cache": kv.v.to("meta")}, Mock())
+        execute._run_torch(elsewhere | {"k_cache": kv.k.to("meta"), "v_cache": kv.v.to("meta")})
 
 
 def packed(target, offsets, **options):

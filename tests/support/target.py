@@ -6,6 +6,13 @@ import torch
 
 import xqa
 from xqa import _C
+from xqa._dispatch.execute import inspect_tensor
+
+
+def executor_that_sees_device(key):
+    """It reads tensors as in a torch without DLPack's exchange, and takes host memory to be that device's."""
+    reader = _C.CallReader((torch.Tensor,), None, lambda tensor: (*inspect_tensor(tensor)[:-1], key))
+    return _C.Executor(reader, lambda index: 0)
 
 
 def is_left_to_the_jit(refusal):

@@ -1,14 +1,13 @@
 """Runs a call on real tensors, below torch's dispatcher."""
 
 import warnings
-from functools import cache
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from xqa import _C, _reference
-from xqa._dispatch.call import CACHE_FIELDS, Call, empty_scores, require_known_impl
+from xqa._dispatch.call import CACHE_FIELDS, Call, require_known_impl
 from xqa._reference.attention import is_capturing
 from xqa._torch import private
 
@@ -20,7 +19,7 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
     """What the core reads through DLPack where it can: address, dtype, shape, strides and device."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return 0, "nested" if tensor.is_nested else str(tensor.layout), (), (), CPU_KEY
-    if tensor.is_cpu or tensor.is_cuda:
+    if tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None):
         address, device = tensor.data_ptr(), tensor.get_device()
     else:
         # Here a pointer may be a handle. The core only looks for overlaps, so a range of its own per storage serves.
@@ -31,53 +30,30 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
 
 
 reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
+executor = _C.Executor(reader, private.current_raw_stream)
 
 
-def has_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
+def execute(call: Call, return_lse: bool = False) -> None:
+    """Writes the call's `k` and `v` to the cache, adds the results that it lacks, and fills them."""
+    try:
+        executor.run(call, return_lse)
+    except _C.UnsupportedError as refusal:
+        _fall_back(call, refusal)
 
 
-@cache
-def runner_of(device_key: int) -> _C.DecoderXQARunner:
-    return _C.DecoderXQARunner(device_key)
-
-
-@cache
-def implementation(device_key: int, impl: str) -> _C.DecoderXQAImpl:
-    return runner_of(device_key).impl(_C.ImplType.__members__[impl])
-
-
-def execute_if_unobserved(call: Call, return_lse: bool, scores: bool) -> bool:
+def execute_if_unobserved(call: Call, return_lse: bool) -> bool:
     """Executes the call unless something that traces, transforms or differentiates torch ops could tell."""
-    if private.are_ops_observed() or not reader.is_plain(call, torch.is_grad_enabled()):
+    if private.are_ops_observed():
         return False
     out = call.get("out")
-    execute(call, return_lse, scores)
-    mark_written(call, out)
-    return True
-
-
-def execute(call: Call, return_lse: bool = False, scores: bool = False) -> None:
-    """Adds to the call the results that it lacks and fills them, after writing its `k` and `v` to the cache."""
-    impl = call.get("impl", "auto")
-    if impl != "auto":
-        require_known_impl(impl)
-    if scores:
-        reader.read(
-            call | {"lse": None, "head_weights": None}
-        ).check_arguments()  # before allocating for a call that is past the limits
-        call["scores"] = empty_scores(call)
-    native = reader.read_with_results(call, return_lse)
-    if impl == "torch":
-        _run_torch(call, native)
-        return
     try:
-        _run_kernels(call, native, impl)
-    except _C.UnsupportedError as error:
-        if impl != "auto" or obstacle_to_torch(call):
-            raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {error}") from None
-        _warn_once(str(error))
-        _run_torch(call, native)
+        if not executor.run_if_plain(call, return_lse):
+            return False
+    except _C.UnsupportedError as refusal:
+        _fall_back(call, refusal)
+    if out is not None or "k" in call:
+        mark_written(call, out)
+    return True
 
 
 def mark_written(call: Call, out: Tensor | None) -> None:
@@ -88,35 +64,28 @@ def mark_written(call: Call, out: Tensor | None) -> None:
         increment_version(out)
 
 
-def _run_kernels(call: Call, native: _C.NativeCall, impl: str) -> None:
-    cache = call["k_cache"]
-    if cache.is_cpu:
-        device, stream, allocate = CPU_KEY, 0, None
-    elif has_kernels(cache):
-        device = cache.get_device()
-        stream = private.current_raw_stream(device)
-
-        def allocate(size: int) -> Tensor:
-            return cache.new_empty(size, dtype=torch.uint8)
-    else:
-        native.check_arguments()
-        raise _C.UnsupportedError(no_kernels_reason(cache))
-    target = runner_of(device) if impl == "auto" else implementation(device, impl)
-    target.run(native, torch.get_num_threads(), stream, allocate)
-
-
-def no_kernels_reason(tensor: Tensor) -> str:
-    return f"xqa has no kernels for {'ROCm' if tensor.is_cuda else tensor.device.type} devices"
-
-
 def obstacle_to_torch(call: Call) -> str:
     return "" if call.get("kernel_type") is None else "kernel_type names a CUDA kernel"
 
 
-def _run_torch(call: Call, native: _C.NativeCall) -> None:
-    native.check_arguments()
-    if obstacle := obstacle_to_torch(call):
-        raise _C.UnsupportedError(f"impl='torch' cannot serve this call: {obstacle}")
+def _fall_back(call: Call, refusal: _C.UnsupportedError) -> None:
+    """Runs the PyTorch implementation on a call that no kernel took, if its `impl` allows."""
+    impl, obstacle = call.get("impl", "auto"), obstacle_to_torch(call)
+    try:
+        require_known_impl(impl)
+        reader.read(call).check_arguments()
+        if impl not in ("auto", "torch") or obstacle:
+            raise _C.UnsupportedError(
+                f"impl={impl!r} cannot serve this call: {obstacle if impl == 'torch' else refusal}"
+            )
+        if impl == "auto":
+            _warn_once(str(refusal))
+        _run_torch(call)
+    except Exception as error:
+        raise error from None  # the refusal is not its cause
+
+
+def _run_torch(call: Call) -> None:
     if call["k_cache"].is_cpu:
         reader.check_indices(call)
     elif call.get("check") or ("q" not in call and not is_capturing(call["k_cache"].device)):  # no NaN would show it

@@ -8,14 +8,7 @@ from xqa._attention import call_of
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer
 from xqa._dispatch import dlpack
 from xqa._dispatch.call import IMPLS, Call, require_known_impl
-from xqa._dispatch.execute import (
-    has_kernels,
-    implementation,
-    no_kernels_reason,
-    obstacle_to_torch,
-    reader,
-    runner_of,
-)
+from xqa._dispatch.execute import executor, obstacle_to_torch, reader
 
 
 @dataclass(frozen=True)
@@ -39,10 +32,9 @@ class Explanation:
 def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Explanation:
     """Takes the arguments of `decode_attention`. Compiles, launches and writes nothing, and reads no tensor."""
     call = _call_of(q, kv, seq_lens, options)
-    native = reader.read_with_results(call, False)
-    native.check_arguments()
+    reader.read(call).check_arguments()
 
-    verdicts = _verdicts(call, native)
+    verdicts = _verdicts(call)
     chosen = next((impl for impl, (kernel, _) in verdicts.items() if kernel is not None), None)
     kernel, note = verdicts.pop(chosen) if chosen else (None, "")
     return Explanation(chosen, kernel, {impl: reason for impl, (_, reason) in verdicts.items()}, note)
@@ -55,20 +47,15 @@ def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, optio
     return call
 
 
-def _verdicts(call: Call, native: _C.NativeCall) -> dict[str, tuple[str | None, str]]:
+def _verdicts(call: Call) -> dict[str, tuple[str | None, str]]:
     """For each implementation, its kernel and a note, or None and the reason. The core makes the choice."""
-    cache, wanted = call["k_cache"], call["impl"]
+    wanted = call["impl"]
     verdicts: dict[str, tuple[str | None, str]] = dict.fromkeys(IMPLS[1:], (None, f"impl={wanted!r} was asked for"))
-    asked = [impl for impl in _C.ImplType.__members__ if wanted in ("auto", impl)]
-    if not has_kernels(cache):
-        verdicts |= dict.fromkeys(asked, (None, no_kernels_reason(cache)))
-    elif asked:
-        key = cache.get_device()
-        answers = (
-            runner_of(key).explain(native) if wanted == "auto" else [implementation(key, wanted).should_use(native)]
-        )
-        for impl, answer in zip(asked, answers, strict=True):
-            verdicts[impl] = answer.kernel if answer.usable else None, answer.reason
+    asked = [impl for impl in IMPLS[1:-1] if wanted in ("auto", impl)]
+    try:
+        verdicts |= {impl: (x.kernel if x.usable else None, x.reason) for impl, x in executor.explain(call).items()}
+    except _C.UnsupportedError as refusal:
+        verdicts |= dict.fromkeys(asked, (None, str(refusal)))
     if wanted in ("auto", "torch"):
         served = next((impl for impl in asked if verdicts[impl][0] is not None), None)
         reason = f"{served} comes first" if served else obstacle_to_torch(call)

@@ -13,15 +13,15 @@ from xqa._torch.private import is_default_device_the_only_mode, without_torch_fu
 Op = Callable[[Call, bool], Call]  # takes a call and `return_lse`, and gives the results by name
 
 
-def route(call: Call, op: Op, return_lse: bool = False, scores: bool = False) -> Call:
+def route(call: Call, op: Op, return_lse: bool = False) -> Call:
     """Makes the call. What it returns has the results among its fields."""
     if is_compiling():
         return op(call, return_lse)
-    if execute_if_unobserved(call, return_lse, scores):
+    if execute_if_unobserved(call, return_lse):
         return call
     if is_default_device_the_only_mode():  # `torch.set_default_device` sends every tensor method through Python
         with without_torch_function():
-            if execute_if_unobserved(call, return_lse, scores):
+            if execute_if_unobserved(call, return_lse):
                 return call
     return _through_dispatcher(call, op, return_lse)
 

@@ -1,5 +1,6 @@
 """The torch ops, `torch.ops.xqa.*`. An op may not return what it mutates, so each set of writes is an op of its own."""
 
+import sys
 from typing import Any, Literal
 
 import torch
@@ -60,7 +61,7 @@ class _Op:
         types = {field: kind for field, (kind, _) in FIELDS.items()} | (_WRITTEN_SCALES if _WRITE in leading else {})
         declared = [*leading.split(", "), *(f"{types[x]} {x}={DEFAULTS[x]!r}" for x in FIELDS if x in options)]
         self.returns = returns
-        self.fields = tuple(argument.split()[1].partition("=")[0] for argument in declared)
+        self.fields = tuple(sys.intern(argument.split()[1].partition("=")[0]) for argument in declared)
         self.written = tuple(index for index, argument in enumerate(declared) if "!)" in argument)
         schema = f"{name}({', '.join(declared)}, *, str? cache_dtypes=None{_RETURNS[returns]}"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -79,7 +80,9 @@ class _Op:
         return self.overload(*arguments, cache_dtypes=call.get("cache_dtypes"), **options)
 
     def _parse(self, arguments: tuple[Any, ...], cache_dtypes: str | None = None) -> Call:
-        call = dict(zip(self.fields, arguments, strict=False))  # the dispatcher drops trailing defaults
+        call = dict(zip(self.fields, arguments))  # noqa: B905  (the dispatcher drops trailing defaults)
+        if self.returns == "scores":
+            call["scores"] = None
         return call if cache_dtypes is None else _typed(call, cache_dtypes)
 
     def _results(self, call: Call) -> Any:
@@ -103,13 +106,12 @@ class _Op:
 
     def _run(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
         call = self._parse(arguments, cache_dtypes)
-        execute(call, return_lse, self.returns == "scores")
+        execute(call, return_lse)
         return self._results(call)
 
     def _run_under_autograd(self, keys: Any, *arguments: Any, **options: Any) -> Any:
         call = self._parse(arguments)
-        is_direct = "cache_dtypes" not in options and not torch.compiler.is_compiling()
-        if is_direct and execute_if_unobserved(call, options.get("return_lse", False), self.returns == "scores"):
+        if "cache_dtypes" not in options and execute_if_unobserved(call, options.get("return_lse", False)):
             return self._results(call)
         if is_in_forward_mode() and any(map(_has_tangent, arguments)):
             raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
