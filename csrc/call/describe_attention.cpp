@@ -24,8 +24,10 @@ void checkScalars(const XQAParams& params) {
 void Describer::describeQueries() {
   const Argument q{"q", params_.q}, qv{"qv", params_.qv};
   if (problem_.heads == 0 || problem_.heads % problem_.kvHeads != 0) {
+    const bool mayBeTransposed = q.tensor.rank == 4 && problem_.maxQLen % problem_.kvHeads == 0;
     refuse("q has ", problem_.heads, " heads, not a positive multiple of the cache's ", problem_.kvHeads,
-           " KV heads (is the layout right?)");
+           " KV heads (is the layout right?)",
+           mayBeTransposed ? ". q is [batch, q_len, heads, dim], so SDPA's query needs .transpose(1, 2)" : "");
   }
   problem_.q = tokenTensor(q, {problem_.heads, problem_.dim}, "[..., heads, the cache's dim]");
   if (!qv.tensor) return;

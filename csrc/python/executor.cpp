@@ -37,15 +37,22 @@ bool isSmallAndLikeQueries(const TensorView& q, const KVCache& kv) {
   for (int axis = q.rank - 1; axis >= 0; elements *= q.shape[axis--]) {
     if (q.shape[axis] > kSmall || elements > kSmall || (q.shape[axis] > 1 && q.strides[axis] != elements)) return false;
   }
-  return q.rank > 0 && kv.v.shape[3] == q.shape[q.rank - 1] && kv.v.dtype != DataType::kFloat4E2M1x2;
+  return q.rank > 2 && kv.v.shape[3] == q.shape[q.rank - 1] && kv.v.dtype != DataType::kFloat4E2M1x2;
 }
 
 // The shape that has `inner` for each of the queries' tokens.
-py::tuple perToken(const TensorView& q, std::initializer_list<int> inner) {
-  py::list sizes;
-  for (int axis = 0; axis < q.rank - 2; ++axis) sizes.append(q.shape[axis]);
-  for (const int size : inner) sizes.append(size);
+py::tuple perToken(const TensorView& q, std::initializer_list<int64_t> inner) {
+  const int outer = q.rank - 2, rank = outer + static_cast<int>(inner.size());
+  py::tuple sizes(rank);
+  for (int axis = 0; axis < rank; ++axis) sizes[axis] = axis < outer ? q.shape[axis] : inner.begin()[axis - outer];
   return sizes;
+}
+
+// pybind11 would take a microsecond to pass the keywords.
+py::object emptyOf(const py::handle& like, const py::tuple& shape, const py::dict& keywords) {
+  PyObject* tensor = PyObject_Call(like.attr(XQA_NAME("new_empty")).ptr(), shape.ptr(), keywords.ptr());
+  if (tensor == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(tensor);
 }
 
 }  // namespace
@@ -63,7 +70,13 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   };
   const bool scores = call.contains(XQA_NAME("scores"));
   const auto& kv = std::visit([](const KVCache& cache) -> const KVCache& { return cache; }, native.kv);
-  if (!scores && !params.out && isSmallAndLikeQueries(params.q, kv)) params.out = add(XQA_NAME("out"), emptyLike_(q));
+  const auto floats = [&](std::initializer_list<int64_t> inner) {
+    return emptyOf(q, perToken(params.q, inner), asFloat32_);
+  };
+  if (!scores && !params.out && isSmallAndLikeQueries(params.q, kv)) {
+    params.out = add(XQA_NAME("out"), emptyLike_(q));
+    if (std::exchange(returnLse, false)) params.lse = add(XQA_NAME("lse"), floats({params.q.shape[params.q.rank - 2]}));
+  }
   if (params.out && !returnLse) return;
 
   // Checked first, since a broadcast view past the limits would make the results enormous.
@@ -71,13 +84,9 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   if (scores) inputs.lse = inputs.headWeights = {};
   const detail::Problem problem =
       std::visit([&](const auto& cache) { return detail::checkArguments(inputs, cache); }, native.kv);
-  const py::object empty = q.attr(XQA_NAME("new_empty"));
-  const auto floats = [&](std::initializer_list<int> inner) {
-    return empty(perToken(params.q, inner), py::arg("dtype") = float32_);
-  };
   if (scores) params.scores = add(XQA_NAME("scores"), floats({problem.kvHeads, problem.cache.capacity}));
   if (!scores && !params.out)
-    params.out = add(XQA_NAME("out"), empty(perToken(params.q, {problem.heads, problem.valueDim})));
+    params.out = add(XQA_NAME("out"), emptyOf(q, perToken(params.q, {problem.heads, problem.valueDim}), py::dict()));
   if (returnLse) params.lse = add(XQA_NAME("lse"), floats({problem.heads}));
 }
 
@@ -105,7 +114,7 @@ void Executor::run(const py::dict& call, bool returnLse) {
     stream = reinterpret_cast<Stream>(currentStream_(native.device).cast<uintptr_t>());
     native.params.allocateWorkspace = [&](size_t bytes) {
       const py::gil_scoped_acquire acquired;
-      workspace = fieldOf(call, XQA_NAME("k_cache")).attr(XQA_NAME("new_empty"))(bytes, py::arg("dtype") = byte_);
+      workspace = emptyOf(fieldOf(call, XQA_NAME("k_cache")), py::make_tuple(bytes), asBytes_);
       return reader_.viewOf(workspace).data;
     };
   }

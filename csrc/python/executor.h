@@ -32,7 +32,8 @@ class Executor {
   const CallReader& reader_;
   py::function currentStream_;
   py::module_ torch_ = py::module_::import("torch");
-  py::object emptyLike_ = torch_.attr("empty_like"), float32_ = torch_.attr("float32"), byte_ = torch_.attr("uint8");
+  py::dict asFloat32_{py::arg("dtype") = torch_.attr("float32")}, asBytes_{py::arg("dtype") = torch_.attr("uint8")};
+  py::object emptyLike_ = torch_.attr("empty_like");
   py::object threadCount_ = torch_.attr("get_num_threads"), isGradEnabled_ = torch_.attr("is_grad_enabled");
   std::map<int64_t, std::unique_ptr<DecoderXQARunner>> runners_;  // by device; the GIL guards it
 };

@@ -12,7 +12,7 @@ from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache
 from support.target import executor_that_sees_device
 
 import xqa
-from xqa._dispatch import execute
+from xqa._dispatch import execute, explain
 from xqa._reference import attention
 
 without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
@@ -84,7 +84,8 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
 
 
 def test_a_device_without_kernels_runs_on_torch(monkeypatch):
-    monkeypatch.setattr(execute, "executor", executor_that_sees_device(-7))
+    for module in execute, explain:
+        monkeypatch.setattr(module, "executor", executor_that_sees_device(-7))
     monkeypatch.setattr(execute, "_warned", False)
     assert xqa.explain(*arguments()).impl == "torch"
     with pytest.warns(match="no kernels for this kind of device"):

@@ -79,6 +79,7 @@ WRONG_VALUES = [
     ({"lookahead": 2}, "lookahead shows a query later tokens, so it needs causal=False"),
     ({"lookahead": -1, "causal": False}, "lookahead must not be negative"),
     ({"q": zero_queries(2, heads=7)}, "q has 7 heads"),
+    ({"q": zero_queries(2, 8, heads=1)}, "SDPA's query needs .transpose(1, 2)"),
     ({"q": zero_queries(2, heads=0)}, "q has 0 heads"),
     ({"q": zero_queries(1, 1, heads=1).expand(2, 1, 2**17, 64)}, "q has 131072 heads; the limit is 65535"),
     ({"q": zero_queries(1).expand(2**30, 8, 64)}, "q has 1073741824 requests"),
