@@ -9,13 +9,16 @@ namespace xqa::detail {
 
 XQA_INLINE void fillRows(const Problem& problem, int request, int firstToken, int tokens, float value) {
   const int slots = problem.cache.capacity, chunks = ceilDiv(slots, kBlankSlots);
+  const Int64 stride = problem.scores.channelStride;
 #pragma unroll 1
   for (Int64 item = blockIdx.y; item < Int64{tokens} * problem.kvHeads * chunks; item += gridDim.y) {
-    const int row = item / chunks, first = (item - Int64{row} * chunks) * kBlankSlots;
-    char* to = problem.scores.address(request, firstToken + row / problem.kvHeads, row % problem.kvHeads);
-#pragma unroll 4
-    for (int slot = first + threadIdx.x; slot < lesser(first + kBlankSlots, slots); slot += kBlankThreads) {
-      *reinterpret_cast<float*>(to + slot * problem.scores.channelStride) = value;
+    const int row = item / chunks, first = (item - Int64{row} * chunks) * kBlankSlots + threadIdx.x;
+    char* to =
+        problem.scores.address(request, firstToken + row / problem.kvHeads, row % problem.kvHeads) + first * stride;
+#pragma unroll 8
+    for (int left = lesser<int>(kBlankSlots - threadIdx.x, slots - first); left > 0; left -= kBlankThreads) {
+      *reinterpret_cast<float*>(to) = value;
+      to += kBlankThreads * stride;
     }
   }
 }

@@ -21,9 +21,9 @@ struct Choice<false, First, Second> {
 template <bool kFirst, typename First, typename Second>
 using Either = typename Choice<kFirst, First, Second>::Type;
 
-// Logits are in base 2, which saves a multiplication, unless the caller's own numbers are added to them: those must
-// round as they would in torch, and not overflow. This is what a logit of 1 becomes.
-constexpr float kLogitUnit = has(kBias | kScores) ? 1 : kLog2E;
+// What a logit of 1 becomes. Base 2 saves a multiplication, but a bias must round as in torch, and not overflow.
+constexpr float kLogitUnit = has(kBias | kIndexScores) ? 1 : kLog2E;
+XQA_INLINE float weightOf(float logit) { return fastExp2(kLogitUnit == kLog2E ? logit : logit * kLog2E); }
 
 constexpr int kValueDim = kGeometry.shape.values.dim;
 constexpr int kRowTile = kGeometry.shape.rows;

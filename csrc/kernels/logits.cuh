@@ -21,7 +21,7 @@ class Logits {
       if constexpr (kKeepsSights) sights_[i] = findSight(i);
       if constexpr (has(kAlibi))
         slopes_[i] = loadFloat(problem.alibiSlopes, piece.request.index, row(i).head) * kLogitUnit;
-      if constexpr (has(kRowMask | kBias)) maskRows_[i] = MaskRow(problem, piece.unit, row(i));
+      if constexpr (has(kRowMask | kBias)) maskRows_[i] = MaskRow(problem, piece.unit, Layout::row(i));
     }
   }
 

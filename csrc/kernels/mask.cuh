@@ -14,8 +14,8 @@ constexpr Element kBiasType = has(kBias32) ? Element::kFloat32 : kQueryType;
 class MaskRow {
  public:
   MaskRow() = default;
-  XQA_INLINE MaskRow(const Problem& problem, const Unit& unit, Row row)
-      : entries_(addressOf(problem.mask.rows, unit, row)) {}
+  XQA_INLINE MaskRow(const Problem& problem, const Unit& unit, int row)
+      : entries_(kept(addressOf(problem.mask.rows, unit, rowOf(problem, unit, lesser(row, unit.rows - 1))))) {}
 
   // Any token will do, even kNoToken: one that the request lacks is unseen, whatever this gives.
   XQA_INLINE float applied(const Mask& mask, const Request& request, int token, float logit) const {
@@ -26,7 +26,7 @@ class MaskRow {
   // A bit for each token of the tile at `first` that the row does not hide. Rows may begin anywhere, so it loads the
   // aligned chunks around the tile, unless they would leave the row.
   XQA_INLINE unsigned shownTokens(const Mask& mask, int first) const {
-    const int skew = reinterpret_cast<Int64>(entries_) / kMaskBytes & (kChunkEntries - 1);
+    const int skew = (reinterpret_cast<Int64>(entries_) & 15) / kMaskBytes;
     const int begin = first - skew, end = begin + kTileTokens + (skew > 0 ? kChunkEntries : 0);
     unsigned shown = 0;
     if (mask.rows.channelStride != kMaskBytes || begin < 0 || end > mask.length) {
@@ -73,15 +73,16 @@ class MaskRow {
   const char* entries_;
 };
 
-// The tile's tokens that the mask shows to the first of the unit's rows that it shows any; 0 if there is no such row.
-XQA_INLINE unsigned scanMask(const Problem& problem, const Unit& unit, int first) {
+// From the unit's first row, `entries`, goes on to the first that shows any of the tile's tokens. 0 if none does.
+XQA_INLINE unsigned scanMask(const Problem& problem, const Unit& unit, MaskRow entries, int first) {
   const TokenTensor& rows = problem.mask.rows;
   const int step = rows.headStride != 0 ? 1 : problem.group;
   const int last = has(kSharedMask) || (rows.headStride == 0 && rows.tokenStride == 0) ? 0 : unit.rows - 1;
 #pragma unroll 1
-  for (int row = 0;; row = lesser(row + step, last)) {
-    const unsigned shown = MaskRow(problem, unit, rowOf(problem, unit, row)).shownTokens(problem.mask, first);
+  for (int row = 0;; entries = MaskRow(problem, unit, row)) {
+    const unsigned shown = entries.shownTokens(problem.mask, first);
     if (shown != 0 || row == last) return shown;
+    row = lesser(row + step, last);
   }
 }
 

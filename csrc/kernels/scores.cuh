@@ -11,7 +11,7 @@ class TokenScores : MmaLogits {
  public:
   // Every computing warp must call this. The piece has whole queries, or a row tile of one whose group is larger.
   XQA_INLINE TokenScores(const AttentionParams& params, const Piece& piece)
-      : MmaLogits(params.problem, piece), scores_(params.problem.scores) {
+      : MmaLogits(params.problem, piece), scores_(params.problem.scores), length_(piece.request.length) {
     const Problem& problem = params.problem;
     const Unit& unit = piece.unit;
 #pragma unroll
@@ -20,14 +20,15 @@ class TokenScores : MmaLogits {
       const Element type = has(kIndexScores) ? problem.headWeightType : Element::kFloat32;
       given_[i] = widenFloat(
           type, loadFloatCode(type, addressOf(has(kIndexScores) ? problem.headWeights : problem.lse, unit, row)));
-      if (has(kAttentionScores) && given_[i] == -infinity()) given_[i] = kNoReference;
+      if (has(kAttentionScores)) given_[i] = maxOrNaN(given_[i] * kLogitUnit, kNoReference);
     }
     const Row first = rowOf(problem, unit, 0), last = rowOf(problem, unit, unit.rows - 1);
     queries_ = last.query - first.query + 1;
     spans_ = lesser(problem.group, unit.rows) / kSpan;
     resumes_ = first.head != unit.kvHead * problem.group;
     pauses_ = last.head != (unit.kvHead + 1) * problem.group - 1;
-    to_ = addressOf(scores_, unit, {first.query + ownQuery(), unit.kvHead});
+    hasMoreSpans_ = kept<int>(spans_ > 1 || resumes_ || pauses_);
+    to_ = kept(addressOf(scores_, unit, {first.query + ownQuery(), unit.kvHead}));
     running_ = reinterpret_cast<float*>(addressOf(params.schedule.runningScores, unit, {first.query, unit.kvHead}));
   }
 
@@ -56,7 +57,7 @@ class TokenScores : MmaLogits {
   // So many rows share a query and a warp, and are summed in registers. A lane holds kLaneRows of them.
   static constexpr int kSpan = kGeometry.spanRows(), kLaneRows = greater(lesser(kSpan, 2), kSpan / 4);
   static constexpr int kTurnQueries = kTeamThreads / kTileTokens;
-  // The sum of rows that do not see the token. Any other sum begins at +0, so only two of these add up to it.
+  // The index score of rows that do not see the token. Any other sum begins at +0, so only two of these add up to it.
   static constexpr unsigned kUnseen = 0x80000000;
 
   XQA_INLINE static int ownQuery() { return threadInTeam() / kTileTokens; }
@@ -67,8 +68,17 @@ class TokenScores : MmaLogits {
     return &sharedAt<float>(kOffset) + (teamIndex() * (kRowTile / kSpan) + span) * kTileTokens;
   }
 
-  XQA_INLINE float withRow(float sum, int i, float logit) const {
-    return has(kIndexScores) ? fmaf(given_[i], maxOrNaN(logit, 0), sum) : sum + fastExp2((logit - given_[i]) * kLog2E);
+  // Of a lane's rows of the span at `first`, for its `j`th token.
+  template <typename Products>
+  XQA_INLINE float sumOfRows(const Products& logits, int first, int j) const {
+    float sum = has(kIndexScores) ? 0.f : -0.f, largest = logits[first][j];
+#pragma unroll
+    for (int i = first; i < first + kLaneRows; ++i) {
+      const float logit = logits[i][j];
+      sum = has(kIndexScores) ? fmaf(given_[i], maxOrNaN(logit, 0), sum) : sum + weightOf(logit - given_[i]);
+      if (i > first) largest = maxOrNaN(largest, logit);
+    }
+    return has(kIndexScores) && largest == -infinity() ? __uint_as_float(kUnseen) : sum;
   }
 
   template <typename Products>
@@ -76,20 +86,12 @@ class TokenScores : MmaLogits {
     logits_.convert(logits, 0, stage, firstPlace);
 #pragma unroll
     for (int first = 0; first < Layout::kRows; first += kLaneRows) {
-      float sums[2] = {};
+      float2 sums{sumOfRows(logits, first, 0), sumOfRows(logits, first, 1)};
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        float largest = logits[first][j];
-#pragma unroll
-        for (int i = first; i < first + kLaneRows; ++i) {
-          sums[j] = withRow(sums[j], i, logits[i][j]);
-          if (i > first) largest = maxOrNaN(largest, logits[i][j]);
-        }
-        if (largest == -infinity()) sums[j] = __uint_as_float(kUnseen);
-#pragma unroll
-        for (int lanes = 1; lanes < kSpan / kLaneRows; lanes *= 2) sums[j] += shuffleXor(sums[j], lanes);
+      for (int lanes = 1; lanes < kSpan / kLaneRows; lanes *= 2) {
+        sums = {sums.x + shuffleXor(sums.x, lanes), sums.y + shuffleXor(sums.y, lanes)};
       }
-      reinterpret_cast<float2*>(spanSums(Layout::row(first) / kSpan))[Layout::token(0)] = {sums[0], sums[1]};
+      reinterpret_cast<float2*>(spanSums(Layout::row(first) / kSpan))[Layout::token(0)] = sums;
     }
   }
 
@@ -101,23 +103,27 @@ class TokenScores : MmaLogits {
       if (query + ownQuery() >= queries_) return;
       const float* spans = spanSums((query + ownQuery()) * spans_) + index % 8 * 2 + index / 8;
       float sum = spans[0];
+      if (hasMoreSpans_) {
 #pragma unroll 1
-      for (int span = 1; span < spans_; ++span) sum += spans[span * kTileTokens];
-      if (query == 0 && (resumes_ || pauses_)) {
+        for (int span = 1; span < spans_; ++span) sum += spans[span * kTileTokens];
         if (resumes_) sum += running_[place];
-        running_[place] = sum;
-        if (pauses_) return;
+        if (pauses_) {
+          running_[place] = sum;
+          return;
+        }
       }
       const unsigned token = has(kLists) ? stage.listedToken(index) : place;
       char* to = to_ + query * scores_.tokenStride + token * scores_.channelStride;
-      if (__float_as_uint(sum) != kUnseen) *reinterpret_cast<float*>(to) = sum;
+      if (has(kIndexScores) ? __float_as_uint(sum) != kUnseen : token < length_) *reinterpret_cast<float*>(to) = sum;
     }
   }
 
   const TokenTensor& scores_;
+  unsigned length_;
   float given_[Layout::kRows];  // the row's head weight, or its lse
   int queries_, spans_;         // the latter of each query
   bool resumes_, pauses_;       // its group has earlier row tiles; later ones
+  bool hasMoreSpans_;
   char* to_;
   float* running_;
 };

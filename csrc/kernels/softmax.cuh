@@ -57,8 +57,6 @@ class OnlineSoftmax {
   static constexpr float kDoubling = kLogitUnit / kLog2E, kSlack = 8 * kDoubling;
   static constexpr float kLift = Values::kMathType == Element::kFloat16 ? 7 * kDoubling : 0;
 
-  XQA_INLINE static float weightOf(float logit) { return fastExp2(kDoubling == 1 ? logit : logit * kLog2E); }
-
   template <typename Combine>
   XQA_INLINE static float acrossRow(float x, Combine combine) {
 #pragma unroll

@@ -106,7 +106,7 @@ class RangeCopier : public TileCopier {
 class MaskedCopier : public TileCopier {
  public:
   XQA_INLINE MaskedCopier(const Problem& problem, const Piece& piece, int firstTile)
-      : TileCopier(problem, piece), nextTile_(firstTile) {}
+      : TileCopier(problem, piece), firstRow_(problem, piece.unit, 0), nextTile_(firstTile) {}
 
   XQA_INLINE void keepAhead(int) {}
 
@@ -141,11 +141,12 @@ class MaskedCopier : public TileCopier {
     shown_ = {piece_.tiles.firstPlace(dealt(tile)), 0};
     if (tile < piece_.endTile) {
       ahead_ = findWhole(shown_.firstPlace);
-      shown_.tokens = scanMask(problem_, piece_.unit, shown_.firstPlace);
+      shown_.tokens = scanMask(problem_, piece_.unit, firstRow_, shown_.firstPlace);
     }
     lanes_ = lanesWhere(shown_.tokens != 0);
   }
 
+  MaskRow firstRow_;
   int nextTile_;
   unsigned lanes_ = 0;  // whose tiles are still to be copied
   ShownTile shown_{};

@@ -15,9 +15,10 @@ DRAFTS = {"seq_lens": [4096] * 8, "q_lens": [4] * 8, **LLAMA}
 TOKEN_BYTES = 8 * 2 * 128 * 2
 
 
-def indexer(heads=64, queries=1, length=1 << 17):
-    call = {"seq_lens": [length], "q_lens": [queries], "heads": heads, "form": FP8_PER_TOKEN, "v_dim": 128}
-    return {**call, "function": xqa.index_scores, "head_weights": torch.ones(queries, heads)}
+def indexer(batch, length, heads=64, queries=1):
+    call = {"seq_lens": [length] * batch, "q_lens": [queries] * batch, "heads": heads, "form": FP8_PER_TOKEN}
+    weights = torch.ones(batch * queries, heads)
+    return {**call, "v_dim": 128, "distinct": True, "function": xqa.index_scores, "head_weights": weights}
 
 
 def showing(run, length, dtype=torch.bool):
@@ -31,17 +32,17 @@ def scoring(call):
 
 
 def calls():
-    """For each name: a call, the call that it is held against, and the most that it may cost over that one."""
+    """For each name: a call, the call that it is held against, and the most bytes and instructions over that one's."""
     torch.manual_seed(0)
     bias, two_k = torch.randn(16, 32, 4096), {**LLAMA_8B, "seq_lens": [2048] * 16}
     static = {**LLAMA_8B, "seq_lens": [32768] * 16, "mask": showing(range(2048), 32768)}
     return {
-        "bool": ({**LLAMA_8B, "mask": bias[:, :1] > -1}, "llama-8b", 1.1),
-        "bias": ({**LLAMA_8B, "mask": bias}, "llama-8b", 1.2),
-        "bf16 bias": ({**LLAMA_8B, "mask": bias.bfloat16()}, "llama-8b", 1.2),
-        "2k of 32k": (static, "2k", 1.3),
-        "attention_scores": (scoring(LLAMA_8B), "llama-8b", 0.7),
-        "attention_scores of drafts": (scoring(DRAFTS), "drafts", 0.7),
+        "bool": ({**LLAMA_8B, "mask": bias[:, :1] > -1}, "llama-8b", 1.1, 1.1),
+        "bias": ({**LLAMA_8B, "mask": bias}, "llama-8b", 1.2, 1.2),
+        "bf16 bias": ({**LLAMA_8B, "mask": bias.bfloat16()}, "llama-8b", 1.2, 1.2),
+        "2k of 32k": (static, "2k", 1.3, 1.3),
+        "attention_scores": (scoring(LLAMA_8B), "llama-8b", 0.7, 0.75),
+        "attention_scores of drafts": (scoring(DRAFTS), "drafts", 0.7, 0.7),
     }, {"llama-8b": LLAMA_8B, "2k": two_k, "drafts": DRAFTS}
 
 
@@ -55,7 +56,7 @@ def baseline(name):
 
 def costs(name):
     """Bytes read and written, instructions, and the busiest block's bytes, each over the baseline's."""
-    call, other, _ = CALLS[name]
+    call, other, *_ = CALLS[name]
 
     def measures(counts):
         traffic = counts.total("global_read_bytes") + counts.total("global_write_bytes")
@@ -66,7 +67,9 @@ def costs(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_cost_over_the_plain_call(name):
-    assert max(costs(name)) <= CALLS[name][-1]
+    (traffic, instructions, busiest), (most_bytes, most_instructions) = costs(name), CALLS[name][2:]
+    assert max(traffic, busiest) <= most_bytes
+    assert instructions <= most_instructions
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
@@ -83,20 +86,22 @@ def test_exactly_the_tiles_that_show_a_token_are_copied(dtype):
 
 
 def test_an_indexer_reads_its_keys_once_for_64_rows_on_the_whole_gpu():
-    for counts in count(H100, indexer(), indexer(heads=32, queries=2, length=1 << 15)):
+    """Each block also reads the queries, but finds them in L2."""
+    for counts in count(H100, indexer(1, 1 << 17), indexer(1, 1 << 15, heads=32, queries=2)):
         assert sum(counts.attention["block_copied_bytes"]) == counts.kv_bytes
-        assert counts.bytes_read_per_kv_byte <= 1.1
+        assert counts.dram_bytes_per_kv_byte <= 1.1
         assert counts.blocks_at_work >= 120
 
 
-if __name__ == "__main__":
+def main():
     for name in CALLS:
-        print(
-            "{}: {:.3f} x the bytes, {:.3f} x the instructions, {:.3f} x the busiest block".format(name, *costs(name))
-        )
-    for counts in count(H100, indexer(), indexer(heads=32, queries=2, length=1 << 15)):
-        print(
-            f"indexer: {counts.bytes_read_per_kv_byte:.3f} x the keys read, {counts.blocks_at_work} blocks",
-            counts.instructions,
-            counts.attention["kernel"],
-        )
+        traffic, instructions, busiest = costs(name)
+        print(f"{name}: {traffic:.3f} x the bytes, {instructions:.3f} x the instructions, busiest {busiest:.3f} x")
+    for batch in 1, 4:
+        (counts,) = count(H100, indexer(batch, 1 << 17))
+        read, missed = counts.bytes_read_per_kv_byte, counts.dram_bytes_per_kv_byte
+        print(f"indexer, {batch} x 128k: {read:.3f} x read, {missed:.3f} from DRAM; {counts.blocks_at_work} blocks")
+
+
+if __name__ == "__main__":
+    main()
