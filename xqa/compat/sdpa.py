@@ -83,7 +83,7 @@ def _obstacle(tensors: tuple[Tensor, ...], dropout_p: float, is_traced: bool) ->
     if is_traced or _switch.even_if_slower:
         return None
     if query.is_cpu:
-        gains = q.numel() * k[-2] >= (2**21 if q[-2] > 1 else 2**19 if query.dtype is torch.float32 else 2**16)
+        gains = q.numel() * k[-2] >= (2**23 if q[-2] > 1 else 2**20 if query.dtype is torch.float32 else 2**17)
     else:
         gains = q[-2] <= 16 and k[-2] >= 1024 and (len(tensors) == 4 or (q[-2] > 1 and q[-3] > k[-3]))
     return None if gains else "it is as fast"
