@@ -22,7 +22,7 @@ from ._latent import Latent
 from ._lazy import attend, dense, source_of
 from ._masks import MASK_TYPES, VISIBILITY, joined, mask_for_stock, mask_options
 from ._report import Report, note
-from ._rules import SERVED_IMPLEMENTATIONS, LayerRule, Step, added_options, eager_attention, unknown_keywords
+from ._rules import FLAGS, SERVED_IMPLEMENTATIONS, LayerRule, Step, added_options, eager_attention, unknown_keywords
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
 Options = dict[str, Any]
@@ -137,7 +137,7 @@ class _Call:
 
         # A rule may only be describing what stock attention does with a keyword, or in a function of the model's own.
         has_own_function = self.implementation == "eager" and not self.config.home.startswith("transformers.")
-        if lost and not has_own_function and set(unknown) <= {"dropout", "output_attentions"}:
+        if lost and not has_own_function and FLAGS.issuperset(unknown):
             raise RuntimeError(f"stock attention cannot apply the rule's {min(lost)}, but must take this call: {cause}")
         return stock(self.layer, self.query, key, value, mask, **kwargs)
 
@@ -163,7 +163,7 @@ class _Call:
         for mask in masks:
             if mask is not None and (mask.shape[3:] != key.shape[2:3] or mask.dtype not in MASK_TYPES):
                 return "the mask is not a bool or float [batch, heads, queries, keys]"
-        if self._is_causal_without_mask() and query.shape[2] > key.shape[2]:
+        if self.is_prefill and query.shape[2] > key.shape[2] and self._is_causal_without_mask():
             return "causal queries outnumber the keys"
         return None
 
@@ -178,7 +178,10 @@ class _Call:
         """Adds what each query sees."""
         if self.packed:
             return {"impl": self.config.impl} | self.packed.narrowed(options)
-        seen = mask_options(self.mask, self.kwargs.get("position_bias"), self.query, needs_positions)
+        bias = self.kwargs.get("position_bias")
+        if self.mask is None and bias is None and self.query.shape[2] == 1:  # the usual step sees every token
+            return {"impl": self.config.impl} | options
+        seen = mask_options(self.mask, bias, self.query, needs_positions)
         if self._is_causal_without_mask():
             batch, _, queries, _ = self.query.shape
             seen |= {"causal": True, "seq_lens": torch.full((batch,), queries, device=self.query.device)}

@@ -17,6 +17,7 @@ SERVED_IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
 _OPTION_NAMES = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks", "indices": "token_indices"}
 _IN_THE_MASK = {"sliding_window", "is_causal", "position_bias", "block_indices", "cache_position", "token_type_ids"}
 _NOT_ABOUT_ATTENTION = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"}
+FLAGS = {"dropout", "output_attentions"}  # harmless while they are off
 _KNOWN = {*_OPTION_NAMES, *_IN_THE_MASK, *_NOT_ABOUT_ATTENTION, "position_ids"}
 
 # Layers whose `is_causal` is missing or misleading.
@@ -103,8 +104,9 @@ def judge(layer: Any, model: PreTrainedModel) -> tuple[Verdict, LayerRule]:
 
 def unknown_keywords(kwargs: Mapping[str, Any]) -> list[str]:
     """Those of a call's keywords that keep the default rule from serving it."""
-    given = [name for name, value in kwargs.items() if name not in _KNOWN and value is not None]
-    return [name for name in given if name not in ("dropout", "output_attentions") or kwargs[name]]
+    return [
+        key for key, value in kwargs.items() if key not in _KNOWN and (value if key in FLAGS else value is not None)
+    ]
 
 
 def added_options(options: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
