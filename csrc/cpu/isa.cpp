@@ -80,12 +80,12 @@ const Kernels& Isa::kernelsFor(const Problem& problem) const {
   return bfloat16 ? *bfloat16Kernels : *otherKernels;
 }
 
-// A 16-bit integer would lose more than a float16 query has.
+// A 16-bit integer would lose more than a float16 query has. An index score has no size against which to judge a loss.
 const IntegerKeys* Isa::integerKeysFor(const Problem& problem) const {
   const CacheTensor& keys = problem.cache.k;
   const bool fits = problem.type == Element::kBFloat16 && keys.type == Element::kInt8 && problem.qv.data == nullptr &&
                     !keys.factor.hasChannels() && !scalesEachChannel(keys, problem.dim);
-  return fits ? integerKeys : nullptr;
+  return fits && problem.scoring != Scoring::kIndex ? integerKeys : nullptr;
 }
 
 const Isa& chooseIsa() {

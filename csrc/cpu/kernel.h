@@ -64,6 +64,8 @@ struct Task {
   int firstHead, heads;
   int rows;
   int tileTokens;
+  float hidingBias = -__builtin_inff();  // this and any lower one give a token no weight
+  bool prefetches;
   int headsPerFetch;  // all of them where a token's heads lie side by side, or else one
 
   XQA_INLINE int paddedRows() const { return roundUp(rows, kQuad); }
@@ -81,10 +83,10 @@ struct Stretch;
 struct Scores;
 class Prefetcher;
 
-// A product for INT8 keys that a path may add. A quad of queries has as much room as in float32.
+// A product for INT8 keys that a path may add.
 struct IntegerKeys {
-  int channels, mostQuads;
-  void (*packQuery)(const float* query, int member, int dim, float* quad);
+  int mostQuads;
+  float (*packQuery)(const float* query, int member, int dim, float* quad);
   void (*score)(const Stretch&, const float* quad, const Scores&, Prefetcher&);
 };
 
@@ -97,6 +99,7 @@ struct alignas(kCacheLine) Scratch {
   const IntegerKeys* integerKeys;  // if the call may use them
 
   alignas(kCacheLine) float packedQueries[kRowFloats];
+  float integerQueries[kRowFloats / 2 + kMaxRows / kQuad * kCacheLine / sizeof(float)];
   float scores[kMaxRowsPerHead * kTileTokens];
   float weights[kMaxRowsPerHead * kTileTokens];
   int visible[kMaxRowsPerHead * kTileTokens];
@@ -104,7 +107,7 @@ struct alignas(kCacheLine) Scratch {
   float staged[kTileTokens * kMaxHeadDim / 2];                    // at most a tile's keys in bfloat16
   float channelScales[2][kTileTokens][kMaxHeadDim / kScaleStep];  // of keys, and of values
   float raggedEnds[kTileTokens][kChannelStep];
-  uintptr_t chunks[kMaxChunks];
+  uintptr_t chunks[kMaxChunks + 3];
 };
 
 // Attends to the task's tokens number [begin, end). The result lacks the values' factor.

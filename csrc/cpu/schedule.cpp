@@ -20,6 +20,7 @@ constexpr int kMostInvariantParts = 32;
 constexpr int kBandBytes = 8192;       // of one token's keys
 constexpr int kFetchBytes = 64 << 10;  // of keys, for each quad of rows
 constexpr int kFewestTileTokens = 16;
+constexpr int kCachedBytes = 8 << 20;
 
 int vectorBytes(const Problem& problem) {
   const Cache& cache = problem.cache;
@@ -39,12 +40,21 @@ int headsPerTask(const Problem& problem, int paddedRows, int threads) {
   return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, static_cast<int>(most)));
 }
 
+// One row does less work on a line than it takes to fetch it ahead. That is wasted on a call that may well lie in the
+// last-level cache, and gains little where a head's tokens form one stream, which the processor follows by itself.
+bool gainsByPrefetching(const Problem& problem, const Task& task) {
+  const double bytes = 2.0 * vectorBytes(problem) * task.tokens.size() * problem.kvHeads * problem.batch;
+  return task.rows > 1 || bytes > kCachedBytes || problem.cache.addressing != Addressing::kLinear ||
+         headsSideBySide(problem) || listsTokens(problem);
+}
+
 // Adds a task for each band of heads.
 void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule& schedule) {
   const int band = headsPerTask(problem, task.paddedRows(), threads), tokens = task.tokens.size();
   task.parts = greater(1, problem.batchInvariant ? lesser(tokens / kInvariantPartTokens, kMostInvariantParts)
                                                  : ceilDiv(tokens, kTileTokens));
   if (givesScores(problem) && listsTokens(problem)) task.parts = 1;  // each part would write anywhere
+  task.prefetches = gainsByPrefetching(problem, task);
   for (task.firstHead = 0; task.firstHead < problem.kvHeads; task.firstHead += band) {
     task.heads = lesser(band, problem.kvHeads - task.firstHead);
     task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
@@ -100,6 +110,12 @@ void trimByMask(const Problem& problem, DivisibleTask& task) {
   if (!mask.isPresent() || (problem.heads > 1 && mask.rows.headStride != 0) || listsTokens(problem)) return;
   Row rows[kMaxRowsPerHead];
   task.listOwnRows(problem, rows);
+  // Models hide tokens with the lowest finite number. That weighs nothing, if the row sees any token with a higher one.
+  task.hidingBias = -1e30F;
+  if (mask.kind == Mask::Kind::kBool || problem.scoring == Scoring::kIndex ||
+      !MaskRows(problem, task, rows).eachShows(task.tokens.commonBegin, task.tokens.commonEnd)) {
+    task.hidingBias = Task{}.hidingBias;
+  }
   task.tokens = MaskRows(problem, task, rows).trim(task.tokens);
 }
 
@@ -176,6 +192,7 @@ void cutIntoShares(const Problem& problem, int threads, Schedule& schedule) {
     schedule.maxRows = greater(schedule.maxRows, task.heads * task.paddedRows());
   }
 
+  schedule.pieces.reserve(schedule.tasks.size());
   const std::vector<double> cuts = cutsOf(total, threads);
   auto cut = cuts.begin();
   double start = 0;
@@ -212,6 +229,7 @@ void DivisibleTask::listOwnRows(const Problem& problem, Row* list) const {
 
 Schedules makeSchedules(const Problem& problem, int threads) {
   Schedules schedules;
+  schedules.requests.tasks.reserve(greater(problem.batch, problem.kvHeads));
   for (int index = 0; index < problem.batch; ++index)
     addRequest(problem, loadRequest(problem, index), threads, schedules);
   addPrefixTasks(problem, threads, schedules.prefix);

@@ -1,5 +1,5 @@
 // The CPU kernels against a float64 reference, where there is no Python: `kernel_test PATH` expects that path to run.
-// Each case appends to a paged cache of random codes, and attends to it.
+// Each case appends to a paged cache of random codes, attends to it and scores its tokens.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -79,7 +79,7 @@ struct Case {
   Type query, storage, scale;
   int group;  // channels for each token scale; 0 for none
   int dim, rowsPerHead;
-  bool adjusted;  // by a softcap and a window
+  bool adjusted;  // by a softcap, a window and a bias
 };
 
 template <typename Got, typename Want>
@@ -121,10 +121,17 @@ void check(const Case& test, const std::string& path, std::mt19937& random) {
   params.seqLens = xqa::TensorView::contiguous(&length, DataType::kInt32, {1});
   if (test.adjusted) params.softcap = kSoftcap;
   if (test.adjusted) params.window = kWindow;
+  const Rows bias = draw(kFloat32, heads, kLength, 0.01, 2);
+  if (test.adjusted) params.mask = bias.view(1, 1, heads);
+  std::vector<float> lse(heads), scores(kVectors);
+  params.lse = xqa::TensorView::contiguous(lse.data(), DataType::kFloat32, {1, 1, heads});
   xqa::DecoderXQARunner runner;
   expect(runner.explain(params, kv)[static_cast<int>(runner.run(params, kv))].kernel == path, "the path " + path);
+  params.out = params.k = params.v = {};
+  params.scores = xqa::TensorView::contiguous(scores.data(), DataType::kFloat32, {1, 1, kKvHeads, kBlocks * kSlots});
+  runner.run(params, kv);
 
-  std::vector<double> reals[2];
+  std::vector<double> reals[2], wantedScores(kVectors);
   for (int side = 0; side < 2; ++side) {
     for (int row = 0; row < kVectors; ++row) {
       for (int channel = 0; channel < dim; ++channel) {
@@ -139,26 +146,32 @@ void check(const Case& test, const std::string& path, std::mt19937& random) {
       const int row = (table[token / kSlots] * kSlots + token % kSlots) * kKvHeads + kvHead;
       return reals[side][row * dim + channel];
     };
-    std::vector<double> query(dim), sums(dim);
+    std::vector<double> query(dim), sums(dim), weights(kLength);
     for (int channel = 0; channel < dim; ++channel) query[channel] = q.at(head, channel);
     double total = 0;
     for (int token = test.adjusted ? kLength - kWindow : 0; token < kLength; ++token) {
       double logit = 0;
       for (int channel = 0; channel < dim; ++channel) logit += query[channel] * real(0, token, channel);
       logit /= std::sqrt(dim);
-      const double weight = std::exp(test.adjusted ? kSoftcap * std::tanh(logit / kSoftcap) : logit);
-      total += weight;
+      const double weight =
+          std::exp(test.adjusted ? kSoftcap * std::tanh(logit / kSoftcap) + bias.at(head, token) : logit);
+      total += weights[token] = weight;
       for (int channel = 0; channel < dim; ++channel) sums[channel] += weight * real(1, token, channel);
     }
     expectClose(
         dim, [&](int channel) { return out.at(head, channel); }, [&](int channel) { return sums[channel] / total; },
         test.query.error, "the output");
+    for (int token = 0; token < kLength; ++token)
+      wantedScores[kvHead * kBlocks * kSlots + token] += weights[token] / total;
     for (int side = 0; side < 2; ++side) {
       expectClose(
           dim, [&](int channel) { return real(side, kLength - 1, channel); },
           [&](int channel) { return added[side].at(kvHead, channel); }, test.storage.error, "the new token");
     }
   }
+  expectClose(
+      kVectors, [&](int slot) { return scores[slot]; }, [&](int slot) { return wantedScores[slot]; }, test.query.error,
+      "the scores");
 }
 
 std::vector<Case> cases() {

@@ -195,6 +195,30 @@ def test_int8_keys_meet_queries_of_any_size(isa, size):
         assert out[:, :first].isnan().all()
 
 
+@pytest.mark.parametrize("outlier", [30, 1e3, 1e4, 1e9, 1e30])
+@pytest.mark.parametrize("large_channels", [1, 100])
+def test_query_outliers_cost_int8_keys_nothing(isa, outlier, large_channels):
+    """The keys are 0 where a query is large. Some tiles' scales are so small that integers still serve them."""
+    torch.manual_seed(0)
+    q, v = torch.randn(1, 14, 128), torch.randn(1, 500, 2, 128).bfloat16()
+    k, scales = torch.randint(-127, 128, (1, 500, 2, 128), dtype=torch.int8), torch.full((1, 500, 2, 1), 0.03)
+    k[..., :large_channels], q[:, 12, :large_channels], scales[:, 128:256] = 0, outlier, 1e-6
+    q = q.bfloat16()
+    logits = torch.einsum("kgd,tkd->kgt", q.double().view(2, 7, 128), (k * scales.double())[0]) / 128**0.5
+    want = torch.einsum("kgt,tkd->kgd", logits.softmax(-1), v[0].double()).reshape(q.shape)
+    assert_rows_close(attend(q, k, v, k_token_scales=scales), want)
+
+
+@pytest.mark.parametrize("name", ["paged", "linear", "beams"])
+def test_a_list_of_neighbours_is_read_as_runs(isa, name):
+    """They end with a block, at an entry that is no token, and with the request."""
+    problem = Problem(seq_lens=(150,), cache=name, k_format=Format(torch.int8, torch.float32))
+    want = problem.run("torch")[0].double()
+    order = torch.cat([torch.arange(90, 160), torch.arange(-3, 90)])
+    problem.options["token_indices"] = order.view(*problem.q.shape[:-2], -1)
+    assert_rows_close(problem.run("cpu")[0], want)
+
+
 @pytest.mark.parametrize("rise", [0.5, 1.9, 2.1, 30.0])
 def test_logits_that_rise_with_every_tile(isa, rise):
     """A row's maximum may lag behind its logits, but only so far."""

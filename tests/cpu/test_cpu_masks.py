@@ -63,3 +63,16 @@ def test_a_very_low_bias_is_finite(isa, low):
     for row in range(3):
         out = xqa.decode_attention(q[:, row], kv, lens, mask=mask[:, row], impl="cpu")
         assert_rows_close(out, want[:, row])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_lowest_bias_hides_only_beside_a_higher_one_that_is_seen(isa, dtype):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 4, 64).to(dtype), torch.randn(2, 1, 1000, 1, 64).to(dtype)
+    mask = torch.full((1, 1, 1000), torch.finfo(dtype).min, dtype=dtype)
+    mask[..., 100] = 0
+    kv, lens = xqa.KVLinearBuffer(k, v, layout="NHD"), torch.tensor([1000])
+    out = xqa.decode_attention(q, kv, lens, mask=mask, window=500, impl="cpu")
+    assert_rows_close(out, v[:, 500:].double().mean(1).expand(1, 4, 64))
+    v[:, 200:] = math.nan
+    assert_rows_close(xqa.decode_attention(q, kv, lens, mask=mask, impl="cpu"), v[:, 100].double().expand(1, 4, 64))

@@ -32,28 +32,30 @@ struct Avx2 {
     floats[1] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int64>(from + kLanes))));
   }
 
-  // The eight magnitudes. A code is XORed into the top bits of the one that it picks: that sets the sign, and takes
-  // out the three bits that are XORed in here.
-  template <Element kType>
-  struct Entry {
-    Ints values;
-    Entry() = default;
-    XQA_RARE explicit Entry(float scale) : values{} {
-      for (int code = 0; code < 8; ++code) values[code] = bitCast<int>(Format<kType>::widen(code) * scale) ^ code << 28;
-    }
-  };
-
+  // One half of the vector looks up the even channels, and the other the odd ones.
   template <Element kType, Scaling kScaling>
-  struct Nibbles : TableReader<Entry<kType>, kScaling> {
+  struct Nibbles : TableReader<ByteTables<Avx2, kType>, kScaling> {
+    static constexpr bool kInOrder = false;
+    static constexpr int channelAt(int place) { return place % 4 * 4 + place / 4 % 2 + place / 8 * 2; }
     static XQA_INLINE void read(const Cursor& at, Floats* operands) {
-      constexpr Ints kShifts{0, 4, 8, 12, 16, 20, 24, 28};
-      const auto values = bitCast<__m256i>(Nibbles::entry(at, 0).values);
-      XQA_UNROLL for (int vector = 0; vector < 2; ++vector) {
-        const auto codes = bitCast<__m256i>(bitCast<Ints>(splat(at.data + 4 * vector)) >> kShifts);
-        operands[vector] = bitCast<Floats>(_mm256_permutevar8x32_epi32(values, codes) ^ _mm256_slli_epi32(codes, 28));
-      }
+      constexpr Ints kShifts{0, 0, 0, 0, 4, 4, 4, 4};
+      const auto codes = bitCast<__m256i>(bitCast<Ints>(splatSpan(at.data)) >> kShifts & 0x0f0f0f0f);
+      const auto lookUp = [=](const uint8_t* table) {
+        return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), codes);
+      };
+      const auto& entry = Nibbles::entry(at, 0);
+      const __m256i pairs = _mm256_unpacklo_epi8(lookUp(entry.low), lookUp(entry.high));
+      BFloat16Halves<Avx2>::read({reinterpret_cast<const char*>(&pairs), nullptr, nullptr}, operands);
     }
   };
+};
+
+struct Avx2Math : Float32Math<Avx2> {
+  // Left to choose among the instruction's three forms, GCC moves the sums from register to register.
+  static XQA_INLINE Floats multiplyAdd(Floats a, Floats b, Floats sum) {
+    asm volatile("vfmadd231ps %1, %2, %0" : "+x"(sum) : "xm"(a), "x"(b));
+    return sum;
+  }
 };
 
 // INT8 keys on vpmaddwd.
@@ -61,14 +63,16 @@ struct PairedWords : Avx2 {
   static XQA_INLINE Ints readKeys(const char* from) { return bitCast<Ints>(extendBytes(from)); }
   static XQA_INLINE void orderQuery(const int16_t* values, int16_t* operands) { store(operands, load<Ints>(values)); }
   static XQA_INLINE Ints dot(Ints sum, Ints query, Ints keys) {
-    return sum + bitCast<Ints>(_mm256_madd_epi16(bitCast<__m256i>(query), bitCast<__m256i>(keys)));
+    sum += bitCast<Ints>(_mm256_madd_epi16(bitCast<__m256i>(query), bitCast<__m256i>(keys)));
+    asm volatile("" : "+x"(sum));  // or GCC regroups the additions, and runs out of registers
+    return sum;
   }
   static XQA_INLINE Floats toFloats(Ints sum) { return __builtin_convertvector(sum, Floats); }
 };
 
 }  // namespace
 
-const Kernels kAvx2Kernels{attend<Float32Math<Avx2>>, readRow<Float32Math<Avx2>>, writeRow<Avx2>};
-const IntegerKeys kAvx2Keys = IntegerProduct<PairedWords>::upTo(/*quads=*/4);
+const Kernels kAvx2Kernels{attend<Avx2Math>, readRow<Avx2Math>, writeRow<Avx2>};
+const IntegerKeys kAvx2Keys = IntegerProduct<PairedWords>::upTo(/*quads=*/5);
 
 }  // namespace xqa::detail::cpu

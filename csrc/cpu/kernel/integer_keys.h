@@ -38,25 +38,31 @@ class IntegerProduct {
   };
 
  public:
-  static constexpr IntegerKeys upTo(int quads) noexcept { return {kChannels, quads, packQuery, score}; }
+  static constexpr IntegerKeys upTo(int quads) noexcept { return {quads, packQuery, score}; }
 
  private:
-  // A quad is a vector of its rows' scales, and then their operands.
-  static void packQuery(const float* query, int member, int dim, float* quad) {
-    constexpr float kLargest = 127 * 256;   // so that both bytes can be signed
-    constexpr int kLeastBits = 0x0b000000;  // 2^-105, by which kLargest can still be divided
-    int bits = kLeastBits;                  // as integers, NaN is the largest magnitude
-    for (int channel = 0; channel < dim; ++channel) bits = greater(bits, load<int>(query + channel) & 0x7fffffff);
-    const auto largest = bitCast<float>(bits);
-    for (int lane = 0; lane < kLanes / kQuad; ++lane) quad[member * kLanes / kQuad + lane] = largest / kLargest;
+  // A quad is a vector of its rows' scales, and then their operands. Returns the sum of the channels' errors.
+  static float packQuery(const float* query, int member, int dim, float* quad) {
+    constexpr float kLargest = 127 * 256;  // so that both bytes can be signed
+    int largest = 0x0b000000;  // 2^-105, by which kLargest can still be divided; as bits, NaN is the largest magnitude
+    for (int channel = 0; channel < dim; ++channel) largest = greater(largest, load<int>(query + channel) & 0x7fffffff);
+    // A power of two keeps most channels of a bfloat16 query exact.
+    const auto factor = bitCast<float>(bitCast<unsigned>(kLargest / bitCast<float>(largest)) & kInfinityBits);
+    Vector<Dot>::setSpan(*quad, member, 1 / factor);
 
     int16_t values[kMaxHeadDim], operands[kMaxHeadDim];
-    const float factor = kLargest / largest;
-    for (int channel = 0; channel < dim; ++channel) {
-      values[channel] = static_cast<int16_t>(bitCast<int>(query[channel] * factor + kRoundingBias));
+    float errors[kLanes] = {}, error = 0;
+    for (int first = 0; first < dim; first += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float exact = query[first + lane] * factor, biased = exact + kRoundingBias;
+        values[first + lane] = static_cast<int16_t>(bitCast<int>(biased));
+        errors[lane] += __builtin_fabsf(biased - kRoundingBias - exact);
+      }
     }
+    for (const float each : errors) error += each;
     for (int channel = 0; channel < dim; channel += kChannels) Dot::orderQuery(values + channel, operands + channel);
     Products<Math>::packQuery(reinterpret_cast<const char*>(operands), member, dim, quad + kLanes);
+    return error / factor;
   }
 
   static void score(const Stretch& stretch, const float* quad, const Scores& to, Prefetcher& prefetcher) {

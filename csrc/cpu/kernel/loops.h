@@ -21,18 +21,8 @@ struct Loops {
   void (*stageValues)(const Stretch&, float* staged, Prefetcher&);
   void (*arrange)(const float*, int, float*);  // this and the next are null if they would do nothing
   void (*restore)(float*, int);
-  decltype(IntegerKeys::packQuery) packIntegers;  // null for any other keys
 
-  static Loops of(const CacheTensor& tensor, int dim, int rows, const IntegerKeys* integers) {
-    if (integers != nullptr && rows > 1 && rows <= integers->mostQuads * kQuad && !ManyRows<Math>::kServesAll) {
-      Loops loops{};
-      loops.channels = loops.vectorChannels = integers->channels;
-      loops.mostQuads = integers->mostQuads;
-      loops.factor = 1;
-      loops.score = integers->score;
-      loops.packIntegers = integers->packQuery;
-      return loops;
-    }
+  static Loops of(const CacheTensor& tensor, int dim, int rows) {
     const TokenScales& scales = tensor.tokenScales;
     return withFormat(tensor.type, [&](auto format) {
       constexpr Element kType = decltype(format)::kType;

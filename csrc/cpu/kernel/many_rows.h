@@ -16,7 +16,7 @@ class ManyRows {
 
  public:
   static constexpr bool kServesAll = false;  // rows, so that no reader's own products are needed
-  static constexpr int kKeyTokens = kBlockTokens, kKeyChannels = kSpanChannels;  // the steps of `score`
+  static constexpr int kKeyTokens = kBlockTokens, kKeyChannels = P::kVectorChannels;  // the steps of `score`
 
   static constexpr float kSlack = 0;  // by which a logit may exceed its row's maximum, so that the sums need no decay
 
@@ -69,27 +69,30 @@ class ManyRows {
 
  private:
   template <int kQuads, int kTokens>
-  static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, unsigned first,
-                                    const float* queries, Scores to, Prefetcher& prefetcher) {
+  static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, Int64 first, const float* queries,
+                                    Scores to, Prefetcher& prefetcher) {
     prefetcher.advance((stretch.end - stretch.first) / kSpanChannels * kQuads * kTokens);
     Floats sums[kQuads][kTokens] = {};
     // One counter indexes everything, or the keys' addresses would not all fit in registers.
     const Int64 last = stretch.first * kOperandBytes;
     Int64 offset = stretch.end * kOperandBytes;
     do {
-      offset -= kSpanBytes;
-      Floats query[kQuads];
-      XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        query[quad] = load<Floats>(queries + offset * kQuads + quad * kLanes);
-      }
-      XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
-        const Floats key = Math::splatSpan(keys[token] + offset);
+      offset -= kQuad * kSpanBytes;
+      XQA_UNROLL for (int span = 0; span < kQuad * kSpanBytes; span += kSpanBytes) {
+        Floats query[kQuads];
         XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          sums[quad][token] = Math::multiplyAdd(query[quad], key, sums[quad][token]);
+          query[quad] = P::V::loadOnce(queries + (offset + span) * kQuads + quad * kLanes);
+        }
+        XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
+          const Floats key = Math::splatSpan(keys[token] + offset + span);
+          XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+            sums[quad][token] = Math::multiplyAdd(query[quad], key, sums[quad][token]);
+          }
         }
       }
     } while (offset != last);
     XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad, to.scores += kQuadScores) {
+      XQA_UNROLL for (Floats& sum : sums[quad]) sum = P::V::pinned(sum);
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
         P::put(to, first + token, P::V::transposeSums(sums[quad] + token));
       }

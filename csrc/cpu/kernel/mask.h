@@ -14,7 +14,8 @@ struct Cover {
 
 class MaskRows {
  public:
-  XQA_INLINE MaskRows(const Problem& problem, const Task& task, const Row* rows) : mask_(problem.mask) {
+  XQA_INLINE MaskRows(const Problem& problem, const Task& task, const Row* rows)
+      : mask_(problem.mask), hidingBias_(task.hidingBias) {
     if (mask_.isPresent()) listRows(problem, task, rows);
   }
 
@@ -26,14 +27,18 @@ class MaskRows {
 
   // Adds the tokens [first, first + count).
   void cover(int first, int count, Cover& cover) const;
+  // Whether each row of the first head shows one of the tokens [begin, end).
+  bool eachShows(int begin, int end) const;
   // Without the tokens at either end that the mask hides. Not for lists.
   TokenSet trim(const TokenSet& set) const;
 
  private:
   void listRows(const Problem& problem, const Task& task, const Row* rows);
+  void coverRow(const char* row, int first, int count, Cover& cover) const;
   bool shows(int first, int count) const;
 
   const Mask& mask_;
+  const float hidingBias_;
   const char* rows_[kMaxRowsPerHead];  // at the first head
   Int64 kvHeadStride_ = 0;
   int rowCount_ = 0, heads_ = 0;

@@ -34,27 +34,13 @@ struct Neon {
     floats[1] = vcvtq_f32_s32(vmovl_high_s16(shorts));
   }
 
-  // The two bytes of each value's bfloat16, which holds it exactly.
-  template <Element kType>
-  struct Entry {
-    uint8x16_t low, high;
-    Entry() = default;
-    XQA_RARE explicit Entry(float scale) : low{}, high{} {
-      for (int code = 0; code < 16; ++code) {
-        const unsigned bits = Format<Element::kBFloat16>::narrow(Format<kType>::widen(code) * scale);
-        low[code] = bits % 256;
-        high[code] = bits / 256;
-      }
-    }
-  };
-
   template <Element kType, Scaling kScaling>
-  struct NibblesAsBFloat16 : TableReader<Entry<kType>, kScaling> {
+  struct NibblesAsBFloat16 : TableReader<ByteTables<Path, kType>, kScaling> {
     static XQA_INLINE void read(const Cursor& at, Floats* operands) {
       const uint8x16_t bytes = vcombine_u8(load<uint8x8_t>(at.data), uint8x8_t{});
       const uint8x16_t codes = vzip1q_u8(bytes & 15, bytes >> 4);
-      const Entry<kType>& entry = NibblesAsBFloat16::entry(at, 0);
-      const uint8x16_t low = vqtbl1q_u8(entry.low, codes), high = vqtbl1q_u8(entry.high, codes);
+      const auto& entry = NibblesAsBFloat16::entry(at, 0);
+      const uint8x16_t low = vqtbl1q_u8(vld1q_u8(entry.low), codes), high = vqtbl1q_u8(vld1q_u8(entry.high), codes);
       operands[0] = bitCast<Floats>(vzip1q_u8(low, high));
       operands[1] = bitCast<Floats>(vzip2q_u8(low, high));
     }

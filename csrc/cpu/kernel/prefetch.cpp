@@ -1,5 +1,7 @@
 #include "cpu/kernel/prefetch.h"
 
+#include "cpu/elements.h"
+
 namespace xqa::detail::cpu {
 namespace {
 
@@ -20,21 +22,26 @@ struct Pattern {
 struct ChunkList {
   uintptr_t* chunks;
   int chunkBits;  // a shift, since a division for each range would be one for each listed token
-  int count = 0;
+  Int64 count = 0;
 
-  void add(uintptr_t address, Int64 bytes) {
+  // Writes four at a time, and so up to three too many.
+  XQA_INLINE void add(uintptr_t address, Int64 bytes) {
+    using Two = uintptr_t __attribute__((vector_size(2 * sizeof(uintptr_t))));
     const uintptr_t first = address / kCacheLine * kCacheLine, step = uintptr_t{1} << chunkBits;
-    const int added =
-        clamped<Int64>(static_cast<Int64>(address - first + bytes + step - 1) >> chunkBits, 0, kMaxChunks - count);
-    uintptr_t* to = chunks + count;
+    const auto added = lesser<Int64>((address - first + bytes + step - 1) >> chunkBits, kMaxChunks - count);
+    Two two{first, first + step};
+    for (uintptr_t *to = chunks + count, *end = to + added; to < end; to += 4, two += 4 * step) {
+      store(to, two);
+      store(to + 2, two + 2 * step);
+    }
     count += added;
-    for (uintptr_t *end = to + added, chunk = first; to < end; chunk += step) *to++ = chunk;
   }
 };
 
 // Lists the memory that holds a tile's tokens at some heads, each `headBytes` long.
 template <typename Tensor>
-void listRanges(const Tensor& tensor, const Tile& tile, int firstHead, int heads, Int64 headBytes, ChunkList& list) {
+void listRanges(const Tensor tensor, const Tile& tile, int firstHead, int heads, Int64 headBytes, ChunkList& shared) {
+  ChunkList list = shared;  // copies stay in registers
   const Int64 tokenBytes = (heads - 1) * tensor.headStride + headBytes, stride = tensor.slotStride;
   for (int index = 0; index < tile.runCount; ++index) {
     const Run run = tile.runs[index];
@@ -46,6 +53,7 @@ void listRanges(const Tensor& tensor, const Tile& tile, int firstHead, int heads
       for (int token = 0; token < run.count; ++token) list.add(first + token * stride, tokenBytes);
     }
   }
+  shared = list;
 }
 
 // If `second` follows `first` in each token's record, as in vLLM's and DeepSeek's caches, the bytes of both. Else zero.
@@ -90,13 +98,13 @@ Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& t
                          Scratch& scratch) {
   const auto [streams, chunkBits] = Pattern::ofThisProcessor();
   ChunkList list{scratch.chunks, chunkBits};
-  listRanges(problem, task, tile, head, list);
+  if (task.prefetches) listRanges(problem, task, tile, head, list);
   // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
   // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
-  const Int64 longChunks = (Int64{list.count} << chunkBits) / Prefetcher::kLongChunk;
+  const Int64 longChunks = (list.count << chunkBits) / Prefetcher::kLongChunk;
   const bool intoL1 = work * lanes >= longChunks * kLanesPerChannelForL1 * greater(problem.dim, 128);
   for (; (list.count & (streams - 1)) != 0; ++list.count) list.chunks[list.count] = list.chunks[list.count - 1];
-  return {list.chunks, list.count, streams, 1 << chunkBits == Prefetcher::kLongChunk, work, intoL1};
+  return {list.chunks, static_cast<int>(list.count), streams, 1 << chunkBits == Prefetcher::kLongChunk, work, intoL1};
 }
 
 void fetchFirstTile(const Problem& problem, const Task& task, const Tile& tile, Scratch& scratch) {

@@ -16,50 +16,48 @@ class Prefetcher {
  public:
   static constexpr int kShortChunk = 2 * kCacheLine, kLongChunk = 2 * kShortChunk;
 
-  // `count` is a multiple of `streams`. A unit of work is one vector multiplication.
+  // `count` is a multiple of `streams`, which is even. A unit of work is one vector multiplication.
   XQA_INLINE Prefetcher(const uintptr_t* chunks, int count, int streams, bool longChunks, Int64 work, bool intoL1)
-      : chunks_(chunks),
-        last_(count - 1),
+      : next_(chunks),
+        end_(chunks + count),
         length_(count / streams),
-        price_((work << kShift) / greater(count, 1)),
+        rewind_(count - 1),
+        bursts_(longChunks ? count : count / 2),
+        price_((work << kShift) / greater<Int64>(bursts_, 1)),
         credit_(count == 0 ? kNever : -price_),
         longChunks_(longChunks),
         intoL1_(intoL1) {}
 
   XQA_INLINE void advance(Int64 work) {
     credit_ += work << kShift;
-    if (credit_ >= 0) intoL1_ ? fetch<kIntoL1>() : fetch<kIntoL2>();
+    if (__builtin_expect(credit_ < 0, true)) return;
+    if (longChunks_) return intoL1_ ? fetch<kIntoL1, kLongChunk>() : fetch<kIntoL2, kLongChunk>();
+    intoL1_ ? fetch<kIntoL1, kShortChunk>() : fetch<kIntoL2, kShortChunk>();
   }
 
  private:
   static constexpr int kShift = 16;  // bits of a unit of work's fractions
   static constexpr Int64 kNever = -(Int64{1} << 62);
 
-  template <int kLocality>
+  // A burst is one long chunk or two short ones.
+  template <int kLocality, int kChunk>
   XQA_INLINE void fetch() {
-    Int64 next = next_, credit = credit_;
     do {
-      const uintptr_t chunk = chunks_[next];
-      fetchShortChunk<kLocality>(chunk);
-      if (longChunks_) fetchShortChunk<kLocality>(chunk + kShortChunk);
-      credit = next == last_ ? kNever : credit - price_;
-      next += length_;
-      if (next > last_) next -= last_;  // to the first stream's next chunk
-    } while (credit >= 0);
-    next_ = next;
-    credit_ = credit;
+      const uintptr_t* next = next_;
+      for (int chunk = 0; chunk < kLongChunk / kChunk; ++chunk, next += length_) {
+        const char* first = reinterpret_cast<const char*>(*next);
+        for (int line = 0; line < kChunk; line += kCacheLine) __builtin_prefetch(first + line, 0, kLocality);
+      }
+      next_ = next < end_ ? next : next - rewind_;
+      credit_ = --bursts_ == 0 ? kNever : credit_ - price_;
+      asm("" : "+m"(*this));  // in registers it would displace the products' addresses
+    } while (credit_ >= 0);
   }
 
-  template <int kLocality>
-  static XQA_INLINE void fetchShortChunk(uintptr_t chunk) {
-    __builtin_prefetch(reinterpret_cast<const void*>(chunk), 0, kLocality);
-    __builtin_prefetch(reinterpret_cast<const void*>(chunk + kCacheLine), 0, kLocality);
-  }
-
-  const uintptr_t* chunks_;
-  Int64 next_ = 0, last_;
-  Int64 length_;          // of a stream
-  Int64 price_, credit_;  // the work for which a chunk is fetched, and how much more than that has been done
+  const uintptr_t *next_, *end_;
+  Int64 length_, rewind_;  // of a stream; from past the last one to the first one's next chunk
+  Int64 bursts_;           // that are left
+  Int64 price_, credit_;   // the work for which a burst is fetched, and how much more than that has been done
   bool longChunks_, intoL1_;
 };
 

@@ -57,7 +57,7 @@ struct Products {
     }
   }
 
-  static XQA_INLINE void put(const Scores& to, unsigned token, Floats products) {
+  static XQA_INLINE void put(const Scores& to, Int64 token, Floats products) {
     Floats scores = products * Math::splatSpan(to.factors + token);
     if (to.adds) scores += load<Floats>(to.scores + token * kQuad);
     store(to.scores + token * kQuad, scores);
@@ -139,7 +139,10 @@ struct ProductsOf : Products<Math> {
         XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, number, keys[token]);
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
           XQA_UNROLL for (int row = 0; row < kRows; ++row) {
-            const auto query = P::V::loadOnce(queries + ((number * kVectors + vector) * kRows + row) * kLanes);
+            const float* from = queries + ((number * kVectors + vector) * kRows + row) * kLanes;
+            // A load that is folded into each of its uses saves an instruction, as long as the ports have room.
+            const bool folds = kTokens == 2 && (vector % 2 == 1 || Reader::kIntegers);
+            const auto query = folds ? load<Floats>(from) : P::V::loadOnce(from);
             XQA_UNROLL for (int token = 0; token < kTokens; ++token) {
               sums[token][row] = Math::multiplyAdd(query, keys[token][vector], sums[token][row]);
             }
@@ -166,9 +169,10 @@ struct ProductsOf : Products<Math> {
   static void stageKeys(const Stretch& shared, unsigned block, float* staged, Prefetcher& prefetcher) {
     const Stretch stretch = shared;
     prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kBlockTokens * P::kStagingWork);
-    for (unsigned token = block; token < block + kBlockTokens; ++token, staged += kMaxHeadDim / kPerWord) {
-      for (unsigned channel = stretch.first; channel < stretch.end; channel += kChannels) {
-        read(stretch, token, channel / kChannels, reinterpret_cast<Floats*>(staged + channel / kPerWord));
+    for (Int64 number = stretch.first / kChannels; number < stretch.end / kChannels; ++number) {
+      auto* to = reinterpret_cast<Floats*>(staged) + number * kVectors;
+      XQA_UNROLL for (Int64 token = 0; token < kBlockTokens; ++token) {
+        read(stretch, block + token, number, to + token * (kMaxHeadDim / kVectorChannels));
       }
     }
   }
@@ -217,9 +221,9 @@ struct ProductsOf : Products<Math> {
       prefetcher.advance(kBlockTokens * kVectors * P::kStagingWork * reads);
       for (unsigned done = 0; done < reads; ++done) {
         const Values<kChannels / kLanes> values{stretch, firstRead + done};
-#pragma GCC unroll 4
-        for (Int64 token = block; token < block + kBlockTokens; token += kPerWord) {
-          values(token, reinterpret_cast<Floats*>(staged + token * (kChannelStep / kPerWord) + done * kChannels));
+        float* to = staged + block * (kChannelStep / kPerWord) + done * kChannels;
+        XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
+          values(block + token, reinterpret_cast<Floats*>(to + token * (kChannelStep / kPerWord)));
         }
       }
     }

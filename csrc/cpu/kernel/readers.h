@@ -77,6 +77,20 @@ struct TableReader : Reader {
   }
 };
 
+// An entry for a byte shuffle: the two bytes of each value's bfloat16, which holds it exactly.
+template <typename Isa, Element kType>
+struct alignas(32) ByteTables {
+  uint8_t low[16], high[16];
+  ByteTables() = default;
+  XQA_RARE explicit ByteTables(float scale) : low{}, high{} {
+    for (int code = 0; code < 16; ++code) {
+      const unsigned bits = Format<Element::kBFloat16>::narrow(Format<kType>::widen(code) * scale);
+      low[code] = bits % 256;
+      high[code] = bits / 256;
+    }
+  }
+};
+
 template <typename Math, int kCount>
 struct Operands : Reader {
   static constexpr int kVectors = kCount;

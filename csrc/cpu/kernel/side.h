@@ -13,6 +13,8 @@ class Side {
   static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
   static constexpr int kMostQuadsInPlace = 4;  // more are worth a compact copy of values that need no widening
 
+  static constexpr float kMostLogitError = 0x1p-8F;  // that integers may cause: as much as a bfloat16 weight has
+
   struct ScaleValue {
     float value;
     explicit ScaleValue(float scale = 0) : value(scale) {}
@@ -24,7 +26,8 @@ class Side {
       : tensor_(tensor),
         task_(task),
         scratch_(scratch),
-        loops_(Loops<Math>::of(tensor, dim, task.rows, side == 0 ? scratch.integerKeys : nullptr)),
+        loops_(Loops<Math>::of(tensor, dim, task.rows)),
+        integers_(side == 0 ? integersFor(task, scratch.integerKeys) : nullptr),
         traits_(traitsOf(tensor.type)),
         dim_(dim),
         quads_(task.quads()),
@@ -51,9 +54,9 @@ class Side {
         float* packed = queries_ + first * rowWords();
         const float* query = row < task_.rows ? scratch_.queries + (first + row) * stride + offset
                                               : reinterpret_cast<const float*>(Tile::zeros());
-        if (loops_.packIntegers != nullptr) {
-          loops_.packIntegers(query, row % kQuad, dim, packed + row / kQuad * kQuad * rowWords());
-          continue;
+        if (integers_ != nullptr) {
+          const float error = integers_->packQuery(query, row % kQuad, dim, integerQueries(head, row / kQuad));
+          queryErrors_[head] = row == 0 ? error : GroupScale::largerOf(error, queryErrors_[head]);
         }
         makeOperands(query, loops_.forOneRow ? reinterpret_cast<char*>(packed) : operands);
         if (!inRegisters_) {
@@ -67,14 +70,15 @@ class Side {
 
   // Turns to one of the task's heads in a tile.
   void locate(const Tile& tile, int head) {
+    tile_ = &tile;
     head_ = head;
     tokens_ = tile.paddedCount;
     tile.address(tensor_, task_.firstHead + head, vectors_);
-    if (tensor_.tokenScales.group == 0) return;
+    if (loops_.scaling == Scaling::kNone) return;
     tile.address(tensor_.tokenScales, task_.firstHead + head, scales_);
     // The zeros have no room for scales that lie far apart, so a token that is not read borrows another's.
     if (!tile.allSeen) lendScales();
-    if (loops_.scaling != Scaling::kNone && !readsScalesInPlace()) copyScales();
+    if (!readsScalesInPlace()) copyScales();
   }
 
   // Sets the scores to scale x queries x these vectors, or adds that to them.
@@ -89,10 +93,12 @@ class Side {
     forEachStretch(inPlace ? Many::kKeyChannels : loops_.channels, [&](const Stretch& stretch) {
       loadFactors(stretch, scale * loops_.factor);
       const Scores to{scratch_.scores, factors_, adds || stretch.first > 0};
-      if (inRegisters_) {
+      const bool inIntegers = integers_ != nullptr && integersSuffice();
+      if (inRegisters_ || inIntegers) {
         for (int quad = 0; quad < quads_; ++quad) {
           const Scores ofQuad{to.scores + quad * kQuadScores, to.factors, to.adds};
-          loops_.score(stretch, queries + quad * quadFloats, ofQuad, prefetcher);
+          inIntegers ? integers_->score(stretch, integerQueries(head_, quad), ofQuad, prefetcher)
+                     : loops_.score(stretch, queries + quad * quadFloats, ofQuad, prefetcher);
         }
         return;
       }
@@ -132,7 +138,24 @@ class Side {
   }
 
  private:
+  static XQA_INLINE const IntegerKeys* integersFor(const Task& task, const IntegerKeys* given) {
+    return given != nullptr && task.rows > 1 && task.quads() <= given->mostQuads && !Many::kServesAll ? given : nullptr;
+  }
+
+  XQA_INLINE float* integerQueries(int head, int quad) const {
+    return scratch_.integerQueries + (head * quads_ + quad) * (kLanes + kQuad * padded(dim_) / 2);
+  }
+
+  // Whatever the keys' codes, with these factors.
+  XQA_INLINE bool integersSuffice() const {
+    int largest = 0;  // as bits, among which NaN is the largest magnitude
+    for (unsigned token = 0; token < tokens_; ++token)
+      largest = greater(largest, load<int>(factors_ + token) & 0x7fffffff);
+    return queryErrors_[head_] * 128 * bitCast<float>(largest) <= kMostLogitError;
+  }
+
   XQA_INLINE int work(bool inPlace) const {
+    if (integers_ != nullptr) return task_.tileTokens * ceilDiv(dim_, 2 * kLanes) * Many::work(quads_);
     return task_.tileTokens * ceilDiv(dim_, loops_.vectorChannels) *
            (Many::work(quads_) + (inPlace ? 0 : P::kStagingWork));
   }
@@ -152,7 +175,7 @@ class Side {
   }
 
   XQA_INLINE float* stagedKey(unsigned token) const { return scratch_.staged + token * (kMaxHeadDim / kPerWord); }
-  XQA_INLINE int rowWords() const { return padded(dim_) / (loops_.packIntegers != nullptr ? 1 : kPerWord); }
+  XQA_INLINE int rowWords() const { return padded(dim_) / kPerWord; }
   XQA_INLINE int vectorBytes() const { return traits_.bytesFor(dim_); }
 
   // A stretch ends with each folded group. Channels past the last whole `step` are read from a zero-padded copy.
@@ -219,18 +242,25 @@ class Side {
   // Each token's scale for the stretch, if it is folded, times `factor`.
   void loadFactors(const Stretch& stretch, float factor) {
     if (foldedGroup_ == 0) {
-      for (float& each : factors_) each = factor;
+      for (int token = 0; token < kTileTokens; token += kLanes) store(factors_ + token, P::V::all(factor));
       return;
     }
-    const Int64 offset = stretch.first / foldedGroup_ * tensor_.tokenScales.groupStride;
-    const unsigned tokens = tokens_;
-    if (scaleValues_ == nullptr) {
-      for (unsigned token = 0; token < tokens; ++token) factors_[token] = load<float>(scales_[token] + offset) * factor;
-      return;
+    const TokenScales& scales = tensor_.tokenScales;
+    const Int64 offset = stretch.first / foldedGroup_ * scales.groupStride, stride = scales.slotStride;
+    float* __restrict to = factors_;
+    for (const Run *run = tile_->runs, *end = run + tile_->runCount; run < end; to += run++->count) {
+      const char* from = run->token == kNoToken ? Tile::zeros()
+                                                : scales.address(run->row, task_.firstHead + head_, run->slot) + offset;
+      int token = 0;
+      for (; scaleValues_ == nullptr && stride == kWord && token + kLanes <= run->count; token += kLanes) {
+        store(to + token, load<Floats>(from + token * kWord) * factor);
+      }
+      for (; token < run->count; ++token) {
+        const char* scale = from + token * stride;
+        to[token] = (scaleValues_ == nullptr ? load<float>(scale) : scaleValues_[load<uint8_t>(scale)].value) * factor;
+      }
     }
-    for (unsigned token = 0; token < tokens; ++token) {
-      factors_[token] = scaleValues_[load<uint8_t>(scales_[token] + offset)].value * factor;
-    }
+    while (to < factors_ + tokens_) *to++ = 0;
   }
 
   void prepareWeights(const Stretch& stretch) {
@@ -258,12 +288,15 @@ class Side {
   const Task& task_;
   Scratch& scratch_;
   const Loops<Math> loops_;
+  const IntegerKeys* const integers_;
   const FormatTraits traits_;
   const int dim_, quads_;
   const int foldedGroup_;  // channels that share a token scale which multiplies scores and weights; 0 for none
   const bool inRegisters_;
   const ScaleValue* const scaleValues_;  // of each code, if the token scales have one byte
   float (*const channelScales_)[kMaxHeadDim / kScaleStep];
+  float queryErrors_[kMaxRows / kQuad];  // of each head's integers
+  const Tile* tile_ = nullptr;
   float* queries_ = nullptr;
   int head_ = 0;
   unsigned tokens_ = 0;

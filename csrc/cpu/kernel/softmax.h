@@ -39,9 +39,9 @@ class Softmax {
       Floats sum{};
       for (int block = 0; block < count; block += kBlockTokens * kQuad) {
         prefetcher.advance(kBlockTokens / kSpan * kWorkPerVector);
-        for (int index = block; index < block + kBlockTokens * kQuad; index += kLanes) {
-          const Floats weight = V::exp(load<Floats>(scores + index) - max);
-          store(scores + index, weight);
+        XQA_UNROLL for (int index = 0; index < kBlockTokens * kQuad; index += kLanes) {
+          const Floats weight = V::exp(load<Floats>(scores + block + index) - max);
+          store(scores + block + index, weight);
           sum += weight;
         }
       }
@@ -52,12 +52,14 @@ class Softmax {
   }
 
   void finish(const Partial& partial) const {
-    for (int row = 0; row < task_.heads * quads_ * kQuad; ++row) {
-      const int quad = row / kQuad, firstLane = row % kQuad * kSpan;
-      float sum = 0;
-      for (int lane = firstLane; lane < firstLane + kSpan; ++lane) sum += sum_[quad][lane];
-      partial.max[row] = max_[quad][firstLane];
-      partial.sum[row] = sum;
+    for (int head = 0; head < task_.heads; ++head) {
+      for (unsigned row = head * quads_ * kQuad, end = row + task_.rows; row < end; ++row) {
+        const unsigned quad = row / kQuad, firstLane = row % kQuad * kSpan;
+        float sum = 0;
+        for (int lane = 0; lane < kSpan; ++lane) sum += sum_[quad][firstLane + lane];
+        partial.max[row] = max_[quad][firstLane];
+        partial.sum[row] = sum;
+      }
     }
   }
 

@@ -38,6 +38,7 @@ void Tile::locateTokens(const Problem& problem, const Task& task, const MaskRows
   const int firstPlace = set.place(first), places = set.place(first + count - 1) + 1 - firstPlace;
   firstToken = !listed && places == count ? firstPlace : kNoToken;
   allSeen = count == paddedCount && (listed || set.allSee(firstPlace, places));
+  if (listed) return locateListed(problem, task);
 
   for (int index = 0; index < count; index += runs[runCount++].count) {
     const int token = set.tokenAt(problem, task.request, task.firstHead, set.place(first + index));
@@ -50,11 +51,35 @@ void Tile::locateTokens(const Problem& problem, const Task& task, const MaskRows
     readsAny = true;
     const Location location = locate(cache, task.request.index, token);
     run = {token, 1, static_cast<int>(location.row), location.slot};
-    if (listed || cache.addressing == Addressing::kIndirect) continue;
+    if (cache.addressing == Addressing::kIndirect) continue;
     int runEnd = token < set.sinkEnd ? lesser(set.sinkEnd, firstDraft) : firstDraft;
     if (token < cache.sharedPrefix) runEnd = lesser(runEnd, cache.sharedPrefix);
     run.count = clamped(runEnd - token, 1, lesser(count - index, cache.slotsPerRow - location.slot));
   }
+}
+
+// Neighbours in the list and in the cache make one run, so that a list of whole blocks costs what dense tokens do.
+void Tile::locateListed(const Problem& problem, const Task& task) {
+  const Request request = task.request;
+  const Sight sight = Sight::of(problem, request, task.tokens.query);
+  const IndexArray list = problem.tokenLists.of(request.index, request.firstQuery + sight.query, task.firstHead);
+  Run* next = runs;
+  for (int place = first, end = first + count; place < end; ++place) {
+    const int token = list.load(place).saturated();
+    if (token < 0 || !sight.sees(problem, request, token, positionOf(problem, request, token))) {
+      *next++ = {kNoToken, 1, 0, 0};
+      allSeen = false;
+      continue;
+    }
+    readsAny = true;
+    const auto [row, slot] = locate(problem.cache, request.index, token);
+    if (next != runs && next[-1].goesOnWith(token, row, slot)) {
+      ++next[-1].count;
+    } else {
+      *next++ = {token, 1, static_cast<int>(row), slot};
+    }
+  }
+  runCount = static_cast<int>(next - runs);
 }
 
 }  // namespace xqa::detail::cpu

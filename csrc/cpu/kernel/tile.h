@@ -10,6 +10,10 @@ struct Run {
   int token;  // the first, or kNoToken for one place that must not be read
   int count;
   int row, slot;
+
+  XQA_INLINE bool goesOnWith(int next, Int64 nextRow, int nextSlot) const {
+    return next == token + count && token != kNoToken && nextRow == row && nextSlot == slot + count;
+  }
 };
 
 struct Tile {
@@ -38,16 +42,18 @@ struct Tile {
   // that must not be read get zeros, since a weight of 0 would not cancel a NaN.
   template <typename Tensor>
   XQA_INLINE void address(const Tensor& tensor, int head, const char** addresses) const {
-    const Int64 stride = tensor.slotStride;
-    for (int index = 0; index < runCount; ++index) {
-      const Run run = runs[index];
-      const char* address = run.token == kNoToken ? zeros() : tensor.address(run.row, head, run.slot);
-      for (int block = 0; block < run.count; block += kBlockTokens) {
-        for (int token = 0; token < kBlockTokens; ++token) {
-          addresses[block + token] = address + block * stride + token * stride;
-        }
-      }
-      addresses += run.count;
+    const char* const base = tensor.address(0, head, 0);
+    const intptr_t rowStride = tensor.rowStride, stride = tensor.slotStride;
+    using Four = intptr_t __attribute__((vector_size(4 * sizeof(intptr_t))));
+    const Four steps{0, stride, 2 * stride, 3 * stride};
+    for (const Run *run = runs, *end = runs + runCount; run < end; addresses += run++->count) {
+      const char* address = run->token == kNoToken ? zeros() : base + run->row * rowStride + run->slot * stride;
+      const auto first = reinterpret_cast<intptr_t>(address);
+      int done = 0;
+      do {
+        const Four four = steps + (first + done * stride);
+        __builtin_memcpy(static_cast<void*>(addresses + done), &four, sizeof four);
+      } while ((done += 4) < run->count);
     }
     for (int token = 0; token < kBlockTokens; ++token) addresses[token] = zeros();
   }
@@ -56,6 +62,9 @@ struct Tile {
     alignas(kCacheLine) static constexpr char kZeros[kMaxHeadDim * sizeof(float)] = {};
     return kZeros;
   }
+
+ private:
+  void locateListed(const Problem& problem, const Task& task);
 };
 
 }  // namespace xqa::detail::cpu

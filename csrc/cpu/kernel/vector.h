@@ -39,14 +39,15 @@ struct Vector {
   static XQA_INLINE Floats all(float value) { return Isa::splat(&value); }
   static XQA_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
-  // For a vector with several uses, into each of which GCC would fold a load of its own.
-  static XQA_INLINE Floats loadOnce(const float* from) {
-    auto loaded = load<Floats>(from);
+  // Keeps GCC from folding a load into each of its uses, and from copying a loop's sums for the sake of their later
+  // uses.
+  static XQA_INLINE Floats pinned(Floats x) {
 #ifdef __AVX2__
-    asm("" : "+v"(loaded));
+    asm("" : "+v"(x));
 #endif
-    return loaded;
+    return x;
   }
+  static XQA_INLINE Floats loadOnce(const float* from) { return pinned(load<Floats>(from)); }
 
   // Lane `t` of each span becomes the sum of that span in `sums[t]`.
   template <int kCount = kSpan>
