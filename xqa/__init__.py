@@ -6,6 +6,7 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 from xqa._attention import append_kv, attention_scores, decode_attention, index_scores
 from xqa._blocks import BlockManager, OutOfBlocksError
+from xqa._budget import SUMMARY_BLOCK, choose_tokens, summarize_keys
 from xqa._C import MAX_TOKENS, UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._dispatch.explain import Explanation, explain
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MAX_TOKENS",
+    "SUMMARY_BLOCK",
     "BlockManager",
     "DecodeAttention",
     "Encoded",
@@ -31,10 +33,12 @@ __all__ = [
     "UnsupportedError",
     "append_kv",
     "attention_scores",
+    "choose_tokens",
     "decode_attention",
     "explain",
     "index_scores",
     "merge_states",
+    "summarize_keys",
     "warmup",
 ]
 

@@ -6,14 +6,16 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from support.docs import ROOT, run_examples
 
 from xqa.integrations.transformers import _rules
 
 
-def test_transformers(monkeypatch, xqa_calls):
+@pytest.mark.parametrize("page", ["transformers", "transformers-cache"])
+def test_transformers(page, monkeypatch, xqa_calls):
     monkeypatch.setattr(_rules, "_rules", list(_rules._rules))
-    run_examples("docs/transformers.md")
+    run_examples(f"docs/{page}.md")
     assert xqa_calls
 
 

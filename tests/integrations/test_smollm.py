@@ -138,7 +138,11 @@ def test_benchmark_runs_xqa_for_its_own_contenders_alone(xqa_calls, capsys):
     ("script", "arguments", "lines"),
     [
         ("benchmarks/transformers_turn.py", "--prompt 8 --new 3 --drafts 2 --turns 1", 5),
-        ("benchmarks/transformers_perplexity.py", "--tokens 70 --passages 1", 5),
+        (
+            "benchmarks/transformers_caches.py",
+            f"--models {MODEL} --texts compound --caches fp4 --context 8 --scored 2",
+            4,
+        ),
         ("examples/serve.py", "Hello --tokens 3", 2),
     ],
 )

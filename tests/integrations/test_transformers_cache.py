@@ -1,16 +1,23 @@
 """What a cache costs, where its options reach, and what its narrow types lose."""
 
+import copy
+import gc
 import io
+import itertools
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from cache_keyword import using
-from test_transformers_histories import FP4, pickled, shallow_copy
+from test_transformers_histories import FP4, pickled, saved, shallow_copy
 from tiny_models import IDS, PADDED, assert_close, generate, step, tiny
 from transformers import AutoConfig, DynamicCache, DynamicLayer, LlamaConfig
 
-from xqa.integrations.transformers import XQACache, _store, disable, enable
+from xqa.integrations.transformers import XQACache, disable, enable
+from xqa.integrations.transformers._cache.store import Store
+from xqa.integrations.transformers._lazy import attend
 
 CONFIG = LlamaConfig(num_hidden_layers=1)
 FORMS = [{}, {"block_size": 4}, {"dtype": torch.int8}, {"dtype": FP4, "block_size": 5}]
@@ -28,18 +35,42 @@ def no_grad():
 @pytest.fixture
 def allocations(monkeypatch):
     """A weak reference to the keys of each store that is made. Only a new store copies a cache."""
-    made, initialise = [], _store.Store.__init__
+    made, initialise = [], Store.__init__
 
     def recording(store, *arguments):
         initialise(store, *arguments)
-        made.append(weakref.ref(store.tensors["k"]))
+        made.append(weakref.ref(store.pool.tensors["k"]))
 
-    monkeypatch.setattr(_store.Store, "__init__", recording)
+    monkeypatch.setattr(Store, "__init__", recording)
     return made
 
 
 def states(batch, tokens):
     return [torch.rand(batch, 2, tokens, dim) * 2 - 1 for dim in (32, 16)]
+
+
+def bytes_of(cache):
+    """Of every tensor that the cache keeps alive."""
+    storages, seen, unvisited = {}, set(), [cache]
+    while unvisited:
+        each = unvisited.pop()
+        if isinstance(each, torch.Tensor):
+            storages[each.untyped_storage().data_ptr()] = each.untyped_storage().nbytes()
+        elif id(each) not in seen and not isinstance(each, type):
+            seen.add(id(each))
+            unvisited += gc.get_referents(each)
+    return sum(storages.values())
+
+
+def filled(keys, values=None, config=CONFIG, **form):
+    cache = XQACache(config, **form)
+    for index in range(len(cache.layers)):
+        cache.update(keys, keys if values is None else values, index)
+    return cache
+
+
+def relative_error(got, want):
+    return ((got - want).norm() / want.norm()).item()
 
 
 def prefilled(model, cache=None):
@@ -52,14 +83,14 @@ def next_logits(model, cache, *tokens):
     return model(torch.tensor([tokens] * 2), **using(cache)).logits
 
 
-def error(model, steps=20, **form):
+def error(model, steps=20, prompt=80, **form):
     """Of an XQACache's logits, relative to stock's."""
-    ids = torch.randint(1, 64, (2, 80 + steps), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(1, 64, (2, prompt + steps), generator=torch.Generator().manual_seed(0))
     logits = []
     for switch, cache in (disable, DynamicCache(config=model.config)), (enable, XQACache(model.config, **form)):
         switch(model)
-        model(ids[:, :80], **using(cache))
-        logits.append(torch.cat([model(token, **using(cache)).logits for token in ids[:, 80:].split(1, dim=1)]))
+        model(ids[:, :prompt], **using(cache))
+        logits.append(torch.cat([model(token, **using(cache)).logits for token in ids[:, prompt:].split(1, dim=1)]))
     return ((logits[1] - logits[0]).norm() / logits[0].norm()).item()
 
 
@@ -117,8 +148,8 @@ def test_decoding_never_copies_the_cache(architecture, mode, form, allocations):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_neither_does_a_loop_that_looks_at_it(form, allocations):
-    cache = XQACache(CONFIG, **form)
-    for length in range(1, 9):
+    cache = filled(*states(2, 3), **form)
+    for length in range(4, 9):
         cache.update(*states(2, 1), 0)
         assert cache.layers[0].keys.shape[2] == length
     for length in range(9, 17):
@@ -127,23 +158,135 @@ def test_neither_does_a_loop_that_looks_at_it(form, allocations):
     assert len(allocations) == 1
 
 
-def test_paged_beams_share_their_blocks(allocations):
-    model = tiny()
+@pytest.mark.parametrize("options", [{"num_beams": 8}, {"do_sample": True, "num_return_sequences": 8}], ids=str)
+def test_paged_beams_and_samples_share_their_prompt(options):
+    def size(**options):
+        cache = XQACache(model.config, block_size=16)
+        model.generate(torch.randint(1, 64, (1, 1200)), max_new_tokens=3, **using(cache), **options)
+        return bytes_of(cache)
+
+    model = tiny(attention="sdpa")
     enable(model)
-    cache = XQACache(model.config, block_size=2)
-    generate(model, input_ids=IDS[:1], num_beams=3, **using(cache))
-    assert len(allocations) == 2
-    assert len(cache.layers[0]._store.table[:, 0].unique()) == 1
+    assert size(**options) < 1.5 * size()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8, FP4])
+def test_repeats_share_their_prompt_as_they_grow(dtype):
+    cache = filled(torch.randn(1, 3, 4096, 64).bfloat16(), block_size=16, dtype=dtype)
+    one, prompt = bytes_of(cache), copy.deepcopy(cache).layers[0].values
+    cache.batch_repeat_interleave(8)
+    cache.update(*torch.randn(2, 8, 3, 1, 64).bfloat16(), 0)
+    assert bytes_of(cache) < 1.5 * one
+    cache.update(*torch.randn(2, 8, 3, 100, 64).bfloat16(), 0)
+    assert bytes_of(cache) < 2 * one
+    assert torch.equal(cache.layers[0].values[:, :, :3900], prompt[:, :, :3900].expand(8, -1, -1, -1))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("how", ["keep", "assign", "crop"])
+def test_keeping_a_tenth_of_the_tokens_frees_the_rest(how, form):
+    cache = filled(*states(1, 4000), capacity=4096, **form)
+    before, (layer,) = bytes_of(cache), cache.layers
+    if how == "keep":
+        cache.keep(torch.arange(0, 4000, 10))
+    elif how == "crop":
+        cache.crop(-3600)
+    else:
+        layer.keys, layer.values = layer.keys[:, :, ::10], layer.values[:, :, ::10]
+        cache.update(*states(1, 1), 0)
+    assert bytes_of(cache) < 0.2 * before
+
+
+@pytest.mark.parametrize(("form", "bound"), list(zip(FORMS, [0, 0, 1e-6, 0.01], strict=True)), ids=str)
+def test_each_row_and_head_keeps_its_own_tokens(form, bound):
+    cache, tokens = filled(*states(2, 300), **form), 1 + torch.rand(2, 2, 180).argsort()[..., :100]
+    (layer,) = cache.layers
+    expected = [each.take_along_dim(tokens[..., None], dim=2) for each in (layer.keys, layer.values)]
+    for wrong in tokens + 300, -tokens, tokens[..., :0], tokens.float(), tokens.repeat(2, 1, 1):
+        with pytest.raises((TypeError, ValueError), match="tokens"):
+            cache.keep(wrong)
+    cache.keep(tokens)
+    assert max(map(relative_error, (layer.keys, layer.values), expected)) <= bound
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_a_reorder_touches_only_the_tokens_held(form):
+    cache = filled(*states(4, 100), capacity=32768, **form)
+    cache.reorder_cache(torch.tensor([1, 1, 0, 3]))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        cache.reorder_cache(torch.tensor([1, 1, 0, 3]))
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 0.1 * bytes_of(cache)
+
+
+@pytest.mark.parametrize("form", [FORMS[0], {"dtype": FP4, "block_size": 4}], ids=str)
+def test_an_interrupt_at_any_line_of_a_reorder_leaves_the_old_rows_or_the_new(form):
+    def interrupt(frame, event, argument):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt if "_cache" in frame.f_code.co_filename else None
+
+    keys = torch.randn(2, 2, 70, 16) + torch.tensor([5.0, -5.0]).view(2, 1, 1, 1)
+    for line in itertools.count(0, 5):  # noqa: B007  (`interrupt` reads it)
+        cache, lines = filled(keys, config=LlamaConfig(num_hidden_layers=2), capacity=256, **form), itertools.count()
+        sys.settrace(interrupt)
+        try:
+            cache.reorder_cache(torch.tensor([1, 0]))
+            break
+        except KeyboardInterrupt:
+            held = torch.stack([each for layer in cache.layers for each in (layer.keys, layer.values)])
+            assert min((held - rows).abs().max() for rows in (keys, keys.flip(0))) < 1.5
+        finally:
+            sys.settrace(None)
+    assert line > 50
+
+
+@pytest.mark.parametrize("form", FORMS[1:3], ids=str)
+@pytest.mark.parametrize("prompt", [0, 6])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda keys: keys[:, :, 2:5].zero_(),
+        lambda keys: keys.transpose(1, 2).unbind(1)[1].mul_(2),
+        lambda keys: torch.ones(2, 2, 32, out=keys[:, :, 3]),
+        lambda keys: keys.__setitem__((torch.tensor([1]), 0, torch.tensor([4])), 3.0),
+    ],
+)
+def test_a_write_to_what_update_returns_counts(write, prompt, form):
+    old, new, q, results = states(2, prompt), states(2, 6), torch.randn(2, 1, 4, 32), []
+    for cache in XQACache(CONFIG, **form), DynamicCache(config=CONFIG):
+        if prompt:
+            cache.update(*old, 0)
+        keys, values = cache.update(*map(torch.clone, new), 0)
+        write(keys)
+        results.append((attend(q, keys, values), cache.update(*new, 0)[0].clone()))
+    torch.testing.assert_close(*results, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_values_may_have_no_channels(form):
+    keys, q = states(2, 150)[0], torch.randn(2, 1, 4, 32)
+    cache = filled(keys[:, :, :-1], keys[:, :, :-1, :0], **form)
+    held, values = saved(cache).update(keys[:, :, -1:], keys[:, :, -1:, :0], 0)
+    assert values.shape == values.clone().shape == (2, 2, 150, 0)
+    assert relative_error(held, keys) < 0.1
+    assert_close(attend(q, held, held), attend(q, held.clone(), held.clone()))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_heads_may_be_wider_than_the_kernels_take(form):
+    keys = torch.randn(2, 1, 130, 1024)
+    held, _ = filled(keys[:, :, :-1], **form).update(keys[:, :, -1:], keys[:, :, -1:], 0)
+    assert relative_error(held, keys) < 0.06
 
 
 def test_a_sliding_layer_lets_a_long_prompt_go():
     cache = XQACache(AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=8))
     cache.update(*states(1, 2000), 0)
     cache.update(*states(1, 1), 0)
-    assert cache.layers[0]._store.slots < 300
+    assert cache.layers[0]._store.pool.slots < 300
 
 
-@pytest.mark.parametrize(("method", "arguments"), [("reorder_cache", [torch.tensor([1, 0])]), ("reset", [])])
+@pytest.mark.parametrize(("method", "arguments"), [("batch_select_indices", [torch.tensor([1])]), ("reset", [])])
 def test_storage_that_is_left_behind_is_freed(method, arguments, allocations):
     cache = XQACache(CONFIG)
     cache.update(*states(2, 6), 0)
@@ -170,6 +313,34 @@ def test_the_buffer_behind_keys_holds_nothing_else():
     assert torch.tensor([]).set_(keys.untyped_storage()).count_nonzero() == keys.numel()
 
 
+@pytest.mark.parametrize("form", [*FORMS, {"dtype": (torch.int8, FP4), "budget": 64}], ids=str)
+def test_a_saved_cache_names_only_its_public_class_and_keeps_its_bits(form, tmp_path):
+    cache = filled(*states(2, 200), **form)
+    torch.save(cache, tmp_path / "cache.pt")
+    assert b"xqa.integrations.transformers\nXQACache" in (tmp_path / "cache.pt").read_bytes()
+    assert (tmp_path / "cache.pt").read_bytes().count(b"xqa.") == 1
+    new, loaded = states(2, 1), torch.load(tmp_path / "cache.pt")
+    assert all(map(torch.equal, loaded.update(*new, 0), cache.update(*new, 0)))
+
+
+def test_a_newer_format_is_refused():
+    cache = filled(*states(1, 4))
+    state = cache.__getstate__()
+    state["format_version"] += 1
+    with pytest.raises(ValueError, match="format 2"):
+        XQACache(CONFIG).__setstate__(state)
+
+
+@pytest.mark.parametrize("name", ["linear", "paged", "int8", "sliding fp8", "fp4", "empty"])
+def test_a_cache_that_was_saved_without_a_format_version_opens_whole(name):
+    """The file was made by commit 194e299, and has each cache's keys and values beside it."""
+    cache, *expected = torch.load(Path(__file__).with_name("caches-0.1.0.pt"), weights_only=False)[name]
+    cache, new = saved(cache), [torch.full((1, 1, 1, dim), 3.0).bfloat16() for dim in (32, 16)]
+    for held, old, added in zip(cache.update(*new, 0), expected, new, strict=True):
+        assert old is None or torch.equal(held[:, :, :-1], old)
+        assert relative_error(held[:, :, -1:], added) < 0.05
+
+
 def test_the_default_cache_is_saved_as_a_stock_one():
     model = tiny()
     enable(model)
@@ -183,8 +354,8 @@ def test_a_stored_layer_moves_between_devices_as_it_is_stored(form):
     layer = cache.layers[0]
     layer.device = torch.device("meta")
     layer.prefetch()
-    assert {tensor.device.type for tensor in layer._store.tensors.values()} == {"meta"}
-    assert (layer._store.tensors["k"].dtype, layer.get_seq_length()) == (form.get("dtype", torch.float32), 6)
+    assert {tensor.device.type for tensor in layer._store.pool.tensors.values()} == {"meta"}
+    assert (layer._store.pool.tensors["k"].dtype, layer.get_seq_length()) == (form.get("dtype", torch.float32), 6)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
@@ -204,7 +375,10 @@ def test_another_batch_size_is_refused(form):
         {"block_size": 0},
         {"dtype": torch.float16},
         {"config": "llama"},
-        {"dtype": FP4, "config": LlamaConfig(head_dim=24)},
+        {"dtype": (torch.int8,)},
+        {"budget": 1},
+        {"budget": 8, "config": AutoConfig.for_model("deepseek_v32", num_hidden_layers=1)},
+        {"dtype": FP4, "config": AutoConfig.for_model("gpt2", n_embd=36)},
         {"block_size": 4, "config": AutoConfig.for_model("mamba")},
     ],
     ids=lambda wrong: next(iter(wrong)),
@@ -212,6 +386,13 @@ def test_another_batch_size_is_refused(form):
 def test_wrong_options_fail_when_the_cache_is_made(wrong):
     with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
         XQACache(**{"config": CONFIG} | wrong)
+
+
+@pytest.mark.parametrize("name", ["capacity", "block_size", "budget"])
+@pytest.mark.parametrize("count", [2**30, 2**31, 2**64])
+def test_a_size_past_the_limit_names_it(name, count):
+    with pytest.raises(ValueError, match=f"{name} .*{2**30 - 1}"):
+        XQACache(CONFIG, **{name: count})
 
 
 def test_options_are_refused_by_a_layer_that_stores_keys_in_its_own_way(monkeypatch):
@@ -251,12 +432,13 @@ def with_key_bias(architecture, bias, **changes):
 
 @pytest.mark.parametrize("dtype", [*EIGHT_BITS, FP4])
 def test_one_large_key_channel_does_not_cost_the_others_their_bits(dtype):
-    assert error(with_key_bias("qwen2", 200.0), dtype=dtype) < 2 * error(with_key_bias("qwen2", 0.0), dtype=dtype)
+    large, usual = (error(with_key_bias("qwen2", bias), prompt=200, dtype=dtype) for bias in (200.0, 0.0))
+    assert large < 2 * usual
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "gemma2"])
 def test_sinks_and_softcap_see_the_logits_that_the_model_meant(architecture, xqa_calls):
-    model = with_key_bias(architecture, 6.0, attention_bias=True)
+    model = with_key_bias(architecture, 6.0, attention_bias=True, num_experts_per_tok=2)  # no near tie can flip
     assert error(model, dtype=torch.int8) < 0.03
     assert sum(call["kv"].k.dtype == torch.int8 for call in xqa_calls) == 2 * 20
 
@@ -278,3 +460,75 @@ def test_assigning_at_every_step_does_not_wear_the_keys_down():
         layer.keys, layer.values = layer.keys[:, :, :80], layer.values[:, :, :80]
         cache.update(*states(1, 1), 0)
     torch.testing.assert_close(layer.keys[:, :, :80], keys, atol=0.005, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1e5])
+def test_four_bits_keep_values_of_any_size(size):
+    cache, later = filled(*states(1, 100), dtype=FP4), [size * each for each in states(1, 200)]
+    assert relative_error(cache.update(*later, 0)[1][:, :, 100:], later[1]) < 0.12
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 120])
+def test_one_large_key_does_not_cost_the_other_tokens_their_bits(tokens):
+    keys = torch.randn(1, 2, 130, 16)
+    keys[:, :, 0] *= 1000
+    held, _ = filled(keys[:, :, :tokens], dtype=torch.int8).update(keys[:, :, tokens:], keys[:, :, tokens:], 0)
+    assert relative_error(held[:, :, 1:], keys[:, :, 1:]) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, FP4])
+@pytest.mark.parametrize("real", [5, 140])
+def test_padding_does_not_reach_a_request(real, dtype):
+    def logits():
+        cache = XQACache(model.config, dtype=dtype)
+        for start, end in itertools.pairwise([0, 100 + real, 240 + real, 241 + real]):
+            output = model(ids[:, start:end], attention_mask=ids[:, :end] != 0, **using(cache))
+        return output.logits
+
+    model = tiny(head_dim=16)
+    enable(model)
+    ids = torch.nn.functional.pad(torch.randint(1, 64, (1, 141 + real)), (100, 0))
+    before = logits()
+    model.model.embed_tokens.weight[0].normal_()
+    assert_close(logits(), before)
+
+
+@pytest.mark.parametrize("dtype", [*EIGHT_BITS, FP4])
+@pytest.mark.parametrize("pair", [0, 15])
+def test_a_large_pair_of_key_channels_does_not_cost_the_others_their_bits(pair, dtype):
+    model = tiny(head_dim=32, initializer_range=0.2)
+    before = error(model, prompt=200, dtype=dtype)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.weight[pair::16] *= 16
+        layer.self_attn.q_proj.weight[pair::16] /= 16
+    assert error(model, prompt=200, dtype=dtype) < 1.4 * before  # twice the KL divergence
+
+
+def test_four_bits_take_less_than_a_third_of_the_room_and_spare_the_first_and_newest_tokens():
+    keys = torch.randn(1, 3, 4096, 64).bfloat16()
+    cache = filled(keys[:, :, :-1], dtype=FP4)
+    held = cache.update(keys[:, :, -1:], keys[:, :, -1:], 0)
+    attend(keys[:, :, :1].transpose(1, 2), *held)
+    assert 3.2 * bytes_of(cache) < 2 * keys.nbytes
+    errors = (held[0] - keys)[0].float().norm(dim=(0, 2)) / keys[0].float().norm(dim=(0, 2))
+    assert max(errors[0], errors[-97:].max()) < 0.02 < errors[1:-112].min()
+
+
+@pytest.mark.parametrize("dtype", [FP4, (FP4, None), (torch.int8, FP4), (None, torch.float8_e4m3fn)], ids=str)
+@pytest.mark.parametrize("window", [None, 140])
+def test_attention_in_place_reads_what_a_copy_holds(dtype, window):
+    config = AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=window)
+    cache = filled(*states(2, 150), config=config, dtype=dtype, block_size=7)
+    for count in 1, 3, 70, 1, 200, 2:
+        keys, values = cache.update(*states(2, count), 0)
+        q, shown = torch.randn(2, count, 4, 32), torch.rand(2, count, 1, keys.shape[2]) < 0.8
+        for options in (
+            {},
+            {"mask": shown & torch.tensor([True, False]).view(2, 1, 1, 1), "causal": False},
+            {"mask": shown * 2.0, "sinks": torch.randn(4), "seq_starts": torch.tensor([0, 30])},
+            {"window": 130, "softcap": 2.0},
+            {"token_indices": torch.randint(-1, keys.shape[2], (2, count, 2, 9))},
+        ):
+            assert_close(attend(q, keys, values, **options), attend(q, keys.clone(), values.clone(), **options))
+    stored = [each or torch.float32 for each in (dtype if isinstance(dtype, tuple) else (dtype, dtype))]
+    assert [cache.layers[0]._store.pool.tensors[part].dtype for part in "kv"] == stored

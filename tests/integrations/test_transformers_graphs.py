@@ -57,7 +57,8 @@ def decode(model, forward, cache, steps=5):
 )
 def test_compiled_steps_of_a_padded_batch(architecture, cache):
     model, graphs = tiny(architecture, head_dim=16, num_hidden_layers=1), Graphs()
-    if "int8" in cache or "fp" in cache:  # stock attention on the same narrow cache
+    if "int8" in cache or "fp" in cache:  # only an enabled model shows a narrow cache its padding
+        enable(model)
         expected = decode(model, model, FORMS[cache](model.config))
     else:
         expected = decode(model, model, DynamicCache(config=model.config))
@@ -66,34 +67,6 @@ def test_compiled_steps_of_a_padded_batch(architecture, cache):
     assert_close(decode(model, compiled, FORMS[cache](model.config)), expected)  # it outgrows the capacity
     assert len(graphs) <= 4
     assert all("xqa.decode_attention" in graph.code for graph in graphs)
-
-
-def test_inductor_grows_a_four_bit_cache():
-    def full():
-        cache = XQACache(tiny(head_dim=16).config, 4, block_size=2, dtype=torch.float4_e2m1fn_x2)
-        cache.update(*states[..., :4, :], 0)
-        return cache
-
-    def grown(cache):
-        return [each + 0 for each in cache.update(*new, 0)]
-
-    states = torch.randn(2, 1, 2, 5, 16)
-    new = [each.clone() for each in states[..., 4:, :]]
-    with torch.no_grad():
-        assert_close(torch.compile(grown, fullgraph=True)(full()), grown(full()))
-
-
-def test_a_prompt_and_a_fork_inside_graphs():
-    model, graphs = tiny(num_hidden_layers=1), Graphs()
-    expected = step(model, DynamicCache())
-    enable(model)
-    compiled, cache = torch.compile(model, fullgraph=True, backend=graphs), XQACache(model.config)
-    assert_close(step(compiled, cache), expected)
-    taken, before = cache.layers[0].keys, cache.layers[0].keys.clone()
-    cache.crop(-2)
-    with torch.no_grad():
-        compiled(IDS[:, :1], **using(cache))
-    assert torch.equal(taken, before)
 
 
 def test_generate_compiles_with_a_static_cache_as_on_a_gpu():
@@ -162,40 +135,3 @@ def test_export_with_a_static_cache():
         program = torch.export.export(wrapped(model), (), example, dynamic_shapes=shapes)
         assert_close(run(program.module()), expected)
     assert attends_through_xqa(program.graph_module)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "form"),
-    [
-        ("gemma2", {}),
-        ("llama", {"block_size": 4}),
-        ("llama", {"dtype": torch.int8}),
-        ("llama", {"dtype": torch.float4_e2m1fn_x2, "block_size": 4}),
-    ],
-    ids=str,
-)
-@torch.no_grad()
-def test_one_exported_step_serves_an_xqa_cache_at_every_length(architecture, form):
-    model = tiny(architecture, head_dim=16)
-    mask = torch.nn.functional.pad(PADDED["attention_mask"], (0, 9), value=1)
-    (keyword,) = using(None)
-
-    def prefilled():
-        return model(**PADDED, **using(XQACache(model.config, 16, **form)))[keyword]
-
-    def inputs(token, cache):
-        return {"input_ids": torch.full((2, 1), token), "attention_mask": mask, keyword: cache}
-
-    expected = decode(model, model, XQACache(model.config, 16, **form))
-    enable(model)
-    program = torch.export.export(model, (), inputs(1, prefilled()))
-    assert attends_through_xqa(program.graph_module)
-
-    forward, cache = program.module(), prefilled()
-    for token, logits in enumerate(expected[:4], 1):
-        output = forward(**inputs(token, cache))
-        if token == 2:
-            forward(**inputs(9, cache))  # the cache that was passed in is still a fork of its own
-        cache = output[keyword]
-        assert_close(output.logits, logits)
-    assert_close(model(torch.full((2, 1), 5), attention_mask=mask[:, :12], **using(cache)).logits, expected[4])

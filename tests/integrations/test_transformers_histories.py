@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, DynamicCache
 
 from xqa.integrations.transformers import XQACache
-from xqa.integrations.transformers._layer import DEFAULT, adopt, can_adopt
+from xqa.integrations.transformers._cache import prepare
 
 FP4 = torch.float4_e2m1fn_x2
 FORMS = [
@@ -22,9 +22,10 @@ FORMS = [
     {"dtype": torch.int8},
     {"capacity": 20, "dtype": torch.float8_e4m3fn, "block_size": 5},
     {"dtype": FP4, "block_size": 3},
+    {"dtype": (None, torch.int8), "block_size": 2},
 ]
 # States are at most 1, and at most 2 once a mean is out. Each is rounded again when the mean moves.
-TOLERANCE = {None: 0.0, torch.int8: 0.03, torch.float8_e4m3fn: 0.15, FP4: 0.6}
+TOLERANCE = {None: 0.0, (None, torch.int8): 0.03, torch.int8: 0.03, torch.float8_e4m3fn: 0.15, FP4: 0.6}
 CONFIGS = {
     "full": AutoConfig.for_model("llama", num_hidden_layers=1),
     "sliding": AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=9),
@@ -58,10 +59,11 @@ class History:
 
     def update(self, pair):
         if self.form is None:
-            for layer in filter(can_adopt, pair.ours.layers):
-                adopt(layer, DEFAULT)
+            prepare(pair.ours, None)
         tokens = self.draw.choice([1, 1, 1, 2, 7, 40])
         new = [(torch.rand(pair.batch, 2, tokens, dim) * 2 - 1).bfloat16() for dim in (32, 16)]
+        if self.draw.random() < 0.3:  # equal rows share their blocks
+            new = [states[:1].expand_as(states) for states in new]
         with torch.inference_mode(self.draw.random() < 0.1), torch.no_grad():
             ours, stock = (cache.update(*new, 0) for cache in pair)
         self.assert_same([states.clone() for states in ours], stock)
@@ -133,6 +135,13 @@ class History:
                 cache.layers[0].keys[:, :, 0].neg_()
                 cache.layers[0].values.neg_()
 
+    def edit_an_update(self, pair):
+        self.kept = [(owner, states) for owner, states in self.kept if owner is not None]
+        for keys, _ in self.update(pair):
+            with torch.inference_mode():
+                keys[:, 0].split(1, dim=1)[-1].zero_()
+        self.start_from_our_rounding(pair)
+
     def offload(self, pair):
         for cache in pair:
             cache.layers[0].offload()
@@ -149,8 +158,9 @@ class History:
     def run(self, steps):
         common = [self.update, self.update, self.crop, self.choose_rows]
         rare = [self.fork, self.keep_keys, self.keep_an_update, self.let_go, self.roll_back, self.assign]
+        rare += [self.edit_in_place, self.edit_an_update, self.offload, self.look]
         for _ in range(steps):
-            action = self.draw.choice([*common, *common, *rare, self.edit_in_place, self.offload, self.look])
+            action = self.draw.choice([*common, *common, *rare])
             action(self.draw.choice(self.pairs))
             for _, (ours, stock) in self.kept:
                 self.assert_same([states.clone() for states in ours], stock)
@@ -171,7 +181,7 @@ def pickled(cache):
 def saved(cache):
     file = io.BytesIO()
     torch.save(cache, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=isinstance(cache, XQACache))
 
 
 @pytest.mark.parametrize("seed", range(4))

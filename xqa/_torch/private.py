@@ -85,15 +85,26 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if each.alias_info is not None and each.alias_info.is_write]
+
+
+def refuse_if_written(states: Tensor) -> None:
+    """While a graph is traced. Dynamo knows of a write, but lets only a callback look."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(lambda context: refuse_if_written(context.get_local("states").as_fake()))
+    elif not states.is_inference() and states._version:
+        raise RuntimeError("in a graph these states are read-only: edit the cache layer's `keys` and `values` instead")
+
+
 def has_other_views(tensor: Tensor) -> bool:
     """Whether any other live tensor shares its storage."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
-
-
-def writes_first_argument(op: Any) -> bool:
-    alias = op._schema.arguments[0].alias_info
-    return alias is not None and alias.is_write
 
 
 def is_only_a_product(layer: Any, inputs: Tensor) -> bool:

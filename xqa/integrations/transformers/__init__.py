@@ -5,7 +5,6 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("xqa.integrations.transformers needs: pip install 'transformers>=5.17'") from error
 
-from . import _export  # noqa: F401  (it registers with torch)
 from ._cache import XQACache
 from ._report import Report
 from ._rules import LayerRule, Step, Verdict, can_replace_layer, register_rule

@@ -1,45 +1,73 @@
-"""Keys and values that stay where they are for xqa, and are ordinary tensors to any other reader."""
+"""Keys and values that stay where they are for xqa, and are ordinary tensors to any other reader or writer."""
 
-from typing import Any, Literal, NamedTuple, Protocol
+from functools import lru_cache
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 import xqa
-from xqa._torch.private import make_wrapper_subclass, no_torch_function, pytree, writes_first_argument
+from xqa._torch.private import (
+    current_raw_stream,
+    make_wrapper_subclass,
+    no_torch_function,
+    pytree,
+    refuse_if_written,
+    written_arguments,
+)
 
 Part = Literal["k", "v"]
 PARTS: tuple[Part, Part] = ("k", "v")
-
-
-class Place(NamedTuple):
-    """Where xqa reads a call's tokens: from slot `first` on, in "HND" tensors named as its caches' arguments."""
-
-    tensors: dict[str, Any]
-    table: Tensor | None = None
-    first: int = 0
-    mean: Tensor | None = None  # what was taken out of the keys
-
-    def kv(self) -> xqa.KVLinearBuffer | xqa.KVBlockArray:
-        if self.table is None:
-            return xqa.KVLinearBuffer(**self.tensors, layout="HND")
-        return xqa.KVBlockArray(**self.tensors, block_table=self.table, layout="HND")
+_NOWHERE = (None, None)
 
 
 class Source(Protocol):
+    """Where lazy states lie. One that can be read in place also has `attend`, and one that outlives them `edit`."""
+
     def dense(self, part: Part) -> Tensor:
         """The keys or the values, `[batch, heads, tokens, dim]`, as stock transformers would have them."""
 
 
 class _LazyStates(Tensor):
+    """The first op on them makes a real copy. Their views are of this class too, so that no write goes unseen."""
+
     __torch_function__ = no_torch_function  # type: ignore[assignment]
+    xqa_origin: tuple[Any, Any] = _NOWHERE
+    edited_origin: tuple[Any, Any] = _NOWHERE
+    copy: Tensor | None = None
+    root: "_LazyStates | None" = None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if writes_first_argument(func) and isinstance(args[0], cls):
-            raise RuntimeError("these states are read-only: edit the cache layer's `keys` and `values` instead")
-        args, kwargs = pytree.tree_map_only(cls, lambda states: dense(states).contiguous(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        real_args, real_kwargs = pytree.tree_map_only(cls, dense, (args, kwargs or {}))
+        result = func(*real_args, **real_kwargs)
+        for states in pytree.tree_leaves(written_arguments(func, args, kwargs or {})):
+            if isinstance(states, cls):
+                (states if states.root is None else states.root).pass_edit_on()
+                result = states if result is states.copy else result
+        return pytree.tree_map_only(Tensor, args[0].wrap_view, result) if func.is_view else result
+
+    def wrap_view(self, view: Tensor) -> Tensor:
+        layout = {"strides": view.stride(), "storage_offset": view.storage_offset()}
+        with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
+            states = make_wrapper_subclass(_LazyStates, view.shape, dtype=view.dtype, device=view.device, **layout)
+        states.copy, states.root = view, self if self.root is None else self.root
+        return states
+
+    def pass_edit_on(self) -> None:
+        if self.xqa_origin is not _NOWHERE:
+            self.edited_origin, self.xqa_origin = self.xqa_origin, _NOWHERE
+        source, part = self.edited_origin
+        if hasattr(source, "edit"):
+            source.edit(part, self.copy)
+
+    def tolist(self) -> Any:
+        return dense(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = dense(self).numpy(force=force)
+        array.setflags(write=False)  # nothing would see that write
+        return array
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
@@ -49,32 +77,56 @@ def lazy(source: Source, part: Part, shape: tuple[int, ...], dtype: torch.dtype,
     """Stands for `source.dense(part)`. A graph gets the real thing, which its compiler drops if nothing reads it."""
     states: Any
     if torch.compiler.is_compiling():
-        states = source.dense(part)[...]  # Dynamo sets attributes only on an op's own result
+        states = source.dense(part).clone()  # an op's own result, which nothing has written yet
     else:
         states = make_wrapper_subclass(_LazyStates, shape, dtype=dtype, device=device)
     states.xqa_origin = source, part
     return states
 
 
-def dense(states: Any) -> Tensor:
+def dense(states: Tensor) -> Tensor:
     if not isinstance(states, _LazyStates):
         return states
-    source, part = vars(states)["xqa_origin"]
-    return source.dense(part)
+    if states.copy is None:
+        source, part = states.xqa_origin
+        states.copy = source.dense(part).contiguous()
+    return states.copy
+
+
+def _origin(states: Tensor) -> tuple[Any, Any]:
+    origin = getattr(states, "xqa_origin", _NOWHERE)
+    if origin is not _NOWHERE and torch.compiler.is_compiling():
+        refuse_if_written(states)
+    return origin
 
 
 def source_of(key: Tensor, value: Tensor) -> Source | None:
-    """Where both still lie, unless the model has replaced either."""
-    (source, first), (other, second) = (getattr(states, "xqa_origin", (None, None)) for states in (key, value))
+    """Where both still lie, unless the model has replaced or edited either."""
+    (source, first), (other, second) = _origin(key), _origin(value)
     return source if source is other and (first, second) == PARTS else None
 
 
 def attend(q: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor | None = None, **options: Any) -> Tensor:
     """`xqa.decode_attention` over what a cache's `update` returned, with tokens counted from the first of `key`."""
-    if seq_lens is None:
-        seq_lens = torch.full((len(q),), key.shape[2], dtype=torch.int32, device=q.device)
-    source: Any = source_of(key, value)
-    place = source.place() if hasattr(source, "store") else None
-    if place is None or place.first or place.mean is not None:
-        place = Place({"k": dense(key), "v": dense(value)})
-    return xqa.decode_attention(q, place.kv(), seq_lens, **options)
+    (source, first), (other, second) = _origin(key), _origin(value)
+    if source is other and hasattr(source, "attend"):
+        out = source.attend(q, (first, second), seq_lens, options)  # type: ignore[attr-defined]
+        if out is not None:
+            return out
+    kv = xqa.KVLinearBuffer(dense(key), dense(value), layout="HND", single_use=True)
+    return xqa.decode_attention(q, kv, lengths(q, key.shape[2]) if seq_lens is None else seq_lens, **options)
+
+
+def lengths(rows: Tensor, length: int) -> Tensor:
+    """`seq_lens` that are all the same. The layers of an eager step share one tensor, which nobody may write."""
+    if not torch.compiler.is_compiling() and type(rows) is Tensor:
+        if rows.is_cpu:
+            return _shared_lengths(rows.shape[0], length, "cpu")
+        if rows.is_cuda and not torch.cuda.is_current_stream_capturing():
+            return _shared_lengths(rows.shape[0], length, rows.device, current_raw_stream(rows.get_device()))
+    return torch.full((rows.shape[0],), length, dtype=torch.int32, device=rows.device)
+
+
+@lru_cache(maxsize=8)
+def _shared_lengths(batch: int, length: int, device: Any, stream: int = 0) -> Tensor:
+    return torch.full((batch,), length, dtype=torch.int32, device=device)

@@ -13,13 +13,15 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 
 from xqa._torch.private import pytree
 
-from ._cache import XQACache
-from ._layer import InPlace, adopt
-from ._store import Form, Store, Stored
+from .cache import XQACache
+from .layer import InPlace, adopt
+from .reading import Stored
+from .rounding import Recent
+from .store import Settings, Store
 
 
 class _Kind(NamedTuple):
-    form: Form
+    settings: Settings
     window: int | None
 
 
@@ -28,57 +30,66 @@ class _Traced(CacheLayerMixin):
 
     is_compileable = True
 
-    def __init__(self, kind: _Kind, store: Store, length: Tensor) -> None:
+    def __init__(self, kind: _Kind, parts: dict[str, Any]) -> None:
         super().__init__()
-        self.kind, self.store, self.length = kind, store, length
+        self.kind, self.parts = kind, dict(parts)
         self.is_initialized, self.is_sliding = True, kind.window is not None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The store came filled."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.length = self.length + key_states.shape[2]
-        self.store.write(key_states, value_states, self.length.repeat(self.store.rows))
-        return Stored(self.store, 0, self.store.slots).states()
+        parts, count = self.parts, key_states.shape[2]
+        parts["length"] = parts["length"] + count
+        parts["oldest"] = parts["oldest"].maximum(Recent.oldest_at(parts["length"]))
+        store = Store(self.kind.settings, parts, oldest=parts["oldest"])
+        store.write(key_states, value_states, parts["length"].repeat(store.rows))
+        return Stored(self, store, 0, store.pool.slots, count).states()
 
     def get_seq_length(self) -> Tensor:
-        return self.length
+        return self.parts["length"]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.store.slots, 0
+        return self.get_max_length(), 0
 
     def get_max_length(self) -> int:
-        return self.store.slots
+        return self.parts["tensors"]["k"].shape[2] * (self.parts["table"].shape[1] if "table" in self.parts else 1)
 
 
-def _traced(layer: Any) -> _Traced:
+def _kind_and_parts(layer: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(layer, _Traced):
-        return layer
+        return layer.kind, layer.parts
+    if type(layer).__name__ == "DummyLayer":  # it reads another layer's keys, or has no attention
+        return type(layer), {}
     if not (isinstance(layer, InPlace) and layer._stock in (DynamicLayer, DynamicSlidingWindowLayer)):
         raise ValueError(f"an exported program cannot take an XQACache with a {layer}")
+    if layer._settings.budget is not None:
+        raise ValueError("an exported program cannot take an XQACache with a budget")
     store = layer.lend_store()
-    kind = _Kind(store.form, layer.sliding_window if layer.is_sliding else None)
-    return _Traced(kind, store, torch.tensor(store.end, device=store.like["k"].device))
+    length, oldest = (torch.tensor(x, device=store.like["k"].device) for x in (store.end, store.oldest))
+    kind = _Kind(store.settings, layer.sliding_window if layer.is_sliding else None)
+    return kind, store.parts() | {"length": length, "oldest": oldest}
 
 
-def _layer(kind: _Kind, parts: dict[str, Any]) -> Any:
-    store, length = Store.from_parts(kind.form, parts["store"]), parts["length"]
-    if type(length) is not Tensor:  # a tracer's stand-in
-        return _Traced(kind, store, length)
+def _layer(kind: Any, parts: dict[str, Any]) -> Any:
+    if not isinstance(kind, _Kind):
+        return kind()
+    if type(parts["length"]) is not Tensor:  # a tracer's stand-in
+        return _Traced(kind, parts)
+    store = Store(kind.settings, parts, int(parts["length"]), int(parts["oldest"])).alias()
+    store.lent = True
     layer = DynamicLayer() if kind.window is None else DynamicSlidingWindowLayer(kind.window)
     layer.lazy_initialization(store.like["k"], store.like["v"])
-    adopt(layer, kind.form)
-    store.end = int(length)
+    adopt(layer, kind.settings)
     layer.take_store(store, 0 if kind.window is None else max(store.end - kind.window + 1, 0))
     if kind.window is not None:
         layer.cumulative_length = store.end
     return layer
 
 
-def _flatten(cache: XQACache) -> tuple[list[dict[str, Any]], tuple[_Kind, ...]]:
-    layers = list(map(_traced, cache.layers))
-    parts = [{"store": layer.store.parts(), "length": layer.length} for layer in layers]
-    return parts, tuple(layer.kind for layer in layers)
+def _flatten(cache: XQACache) -> tuple[list[dict[str, Any]], tuple[Any, ...]]:
+    kinds, parts = zip(*map(_kind_and_parts, cache.layers), strict=True)
+    return list(parts), kinds
 
 
 def _flatten_with_keys(cache: XQACache) -> tuple[list[tuple[Any, Any]], tuple[_Kind, ...]]:

@@ -1,0 +1,129 @@
+"""A budget reads the first tokens, the newest and the best of the rest, and never more."""
+
+import copy
+
+import pytest
+import torch
+from cache_keyword import using
+from tiny_models import assert_close, generate, tiny
+
+import xqa
+from xqa.integrations.transformers import XQACache, enable
+from xqa.integrations.transformers._lazy import attend
+
+FP4 = torch.float4_e2m1fn_x2
+LENGTHS, STARTS = torch.tensor([400, 333, 400]), torch.tensor([0, 13, 390])
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("budget", [2, 9, 24, 64, 100, 330, 1000])
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_a_list_has_the_first_and_the_newest_and_no_token_twice(budget, by_mask):
+    q, keys, tokens = torch.randn(3, 3, 4, 16), torch.randn(3, 2, 400, 16), torch.arange(400)
+    ends = LENGTHS[:, None] - torch.tensor([2, 1, 0])
+    seen = (STARTS[:, None, None] <= tokens) & (tokens < ends[..., None])
+    options = {"mask": seen[:, :, None], "causal": False} if by_mask else {"seq_starts": STARTS}
+    summaries = xqa.summarize_keys(keys[:, :, : 400 - budget // 8])
+    listed = xqa.choose_tokens(q, summaries, torch.full((3,), 400) if by_mask else LENGTHS, budget, **options)
+    assert listed.shape == (3, 3, 2, budget)
+
+    counts = (listed[..., None] == tokens).sum(dim=3) * seen[:, :, None]
+    assert counts.max() == 1
+    assert counts.take_along_dim(STARTS.view(3, 1, 1, 1), dim=3).all()
+    assert counts.take_along_dim(ends[..., None, None] - 1, dim=3).all()
+    visible = seen.sum(dim=2, keepdim=True)
+    assert (counts.sum(dim=3) >= torch.where(visible <= budget, visible, budget - 14)).all()
+
+
+def test_each_head_of_a_group_gets_the_token_that_it_wants():
+    q, keys = torch.randn(1, 4, 32), torch.randn(1, 2, 2000, 32)
+    keys[:, :, :, 0], q[:, :, 0] = 1, torch.tensor([0.0, 200, 0, -200])  # which shifts a head's logits alike
+    wanted = torch.tensor([[100, 777], [1203, 1500]])
+    for head, token in enumerate(wanted.flatten()):
+        keys[0, head // 2, token, 1:] = 6 * q[0, head, 1:]
+    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([2000]), 100)
+    assert (listed[0, :, None] == wanted[..., None]).any(dim=2).all()
+
+
+@pytest.mark.parametrize("wrong", [{"budget": 1}, {"budget": 8.0}, {"summaries": torch.zeros(2, 1, 4, 8)}], ids=list)
+def test_wrong_arguments(wrong):
+    right = {
+        "q": torch.zeros(1, 1, 8),
+        "summaries": torch.zeros(1, 1, 4, 8),
+        "seq_lens": torch.tensor([32]),
+        "budget": 8,
+    }
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        xqa.choose_tokens(**right | wrong)
+
+
+def padded(*lengths):
+    ids = torch.randint(1, 64, (len(lengths), max(lengths)))
+    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    return {"input_ids": ids * mask, "attention_mask": mask.long()}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form"),
+    [
+        ("llama", {}),
+        ("llama", {"dtype": FP4, "block_size": 4}),
+        ("gpt_oss", {"dtype": torch.int8}),
+        ("deepseek_v3", {}),
+    ],
+    ids=str,
+)
+def test_a_request_within_the_budget_is_exact_beside_one_that_is_not(architecture, form, xqa_calls):
+    model, inputs = tiny(architecture, head_dim=16), padded(150, 40)
+    enable(model)
+    _, exact = generate(model, **inputs, **using(XQACache(model.config, **form)))
+    xqa_calls.clear()
+    _, logits = generate(model, **inputs, **using(XQACache(model.config, budget=48, **form)))
+    assert {call["token_indices"].shape[-1] for call in xqa_calls if "token_indices" in call} == {48}
+    assert_close(logits[:, 1], exact[:, 1])
+    assert not torch.allclose(logits[1, 0], exact[1, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("form", [{}, {"block_size": 4}], ids=str)
+def test_drafts_and_reordered_rows_choose_as_plain_steps_do(form):
+    def logits(cache, tokens):
+        return model(tokens, **using(cache)).logits
+
+    model, ids = tiny(), torch.randint(1, 64, (2, 230))
+    enable(model)
+    logits(cache := XQACache(model.config, budget=64, **form), ids[:, :200])
+    plain = copy.deepcopy(cache)
+    expected = torch.cat([logits(plain, token) for token in ids[:, 200:].split(1, dim=1)], dim=1)
+
+    logits(cache, torch.randint(1, 64, (2, 20)))
+    cache.crop(-20)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    drafted = torch.cat([logits(cache, drafts) for drafts in ids[:, 200:].flip(0).split(5, dim=1)], dim=1)
+    assert_close(drafted, expected.flip(0))
+
+
+def test_a_step_reads_nothing_back_from_the_device():
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            assert func.__name__ not in {"item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "equal"}
+            return func(*args, **kwargs or {})
+
+    cache = XQACache(tiny().config, dtype=FP4, block_size=4, budget=48)
+    cache.update(*torch.randn(2, 2, 2, 200, 16), 0)
+    with Reads():
+        for length in range(201, 212):
+            states = cache.update(*torch.randn(2, 2, 2, 1, 16), 0)
+            out = attend(torch.randn(2, 1, 4, 16), *states, mask=torch.rand(2, 1, 1, length) < 0.9)
+    assert out.isfinite().all()
+
+
+def test_a_budget_that_stock_attention_ignores_says_so():
+    model = tiny()
+    with pytest.warns(UserWarning, match="budget has no effect"):
+        generate(model, **padded(30), **using(XQACache(model.config, budget=16)))

@@ -1,0 +1,90 @@
+"""Choosing the tokens that a decode step reads, from the mean key of each small block."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xqa._attention import attention_scores
+from xqa._caches import KVLinearBuffer
+from xqa._options import Impl
+
+SUMMARY_BLOCK = 8
+_SOFTENING = 64  # keeps the exponential of any likely logit within float32
+
+
+def summarize_keys(keys: Tensor) -> Tensor:
+    """`[batch, kv_heads, tokens // SUMMARY_BLOCK, dim]`: the mean of each full block of keys in layout "HND"."""
+    if keys.dim() != 4 or keys.dtype.itemsize < 2 or not keys.is_floating_point():
+        raise ValueError(f"keys must be floats [batch, kv_heads, tokens, dim], not {keys.dtype}{[*keys.shape]}")
+    blocks = keys.shape[2] // SUMMARY_BLOCK
+    return keys[:, :, : blocks * SUMMARY_BLOCK].unflatten(2, (blocks, SUMMARY_BLOCK)).mean(dim=3)
+
+
+def choose_tokens(
+    q: Tensor,
+    summaries: Tensor,
+    seq_lens: Tensor,
+    budget: int,
+    *,
+    seq_starts: Tensor | None = None,
+    mask: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """The `token_indices` of each query's first tokens, its newest, and the blocks whose means it weighs most.
+
+    Args:
+        q: `[batch, heads, dim]` or `[batch, q_len, heads, dim]`.
+        summaries: From `summarize_keys`, in the dtype of `q`. They may lack the newest `budget // 8` tokens.
+        budget: The length of a list. A query that sees a run of no more tokens gets them all.
+        seq_lens, seq_starts, mask, causal, scale, impl: As in `decode_attention`.
+
+    Returns:
+        int64 `[*q.shape[:-2], kv_heads, budget]`, in which `decode_attention` skips what a query does not see.
+    """
+    if type(budget) is not int or budget < 2:
+        raise ValueError(f"budget must be a number of tokens, 2 or more, not {budget!r}")
+    if q.dim() not in (3, 4) or summaries.dim() != 4 or not len(q) == len(summaries) == len(seq_lens):
+        raise ValueError(f"q {[*q.shape]}, summaries {[*summaries.shape]} and seq_lens are not of one batch")
+    is_single = q.dim() == 3
+    q, mask = (each[:, None] if is_single and each is not None else each for each in (q, mask))
+    numbers = torch.arange(max(budget, summaries.shape[2], q.shape[1]), device=q.device)
+    ends = seq_lens.view(-1, 1, 1, 1) - (numbers[: q.shape[1]].flip(0).view(-1, 1, 1) if causal else 0)
+    starts = numbers[:1] if seq_starts is None else seq_starts.view(-1, 1, 1, 1)
+    if mask is not None:
+        tokens = torch.arange(mask.shape[3], dtype=torch.int32, device=q.device)
+        mask = mask.amax(dim=2, keepdim=True)
+        mask = (mask > -1e4 if mask.is_floating_point() else mask) & (starts <= tokens) & (tokens < ends)
+        starts, ends = mask.max(dim=3, keepdim=True).indices, (mask * tokens).amax(dim=3, keepdim=True) + 1
+
+    first = min(SUMMARY_BLOCK, (budget + 2) // 4)
+    blocks = min(max(budget - first - budget // 6 - SUMMARY_BLOCK, 0) // SUMMARY_BLOCK, summaries.shape[2])
+    low, high = starts + first, ends - (budget - first - blocks * SUMMARY_BLOCK)
+    leading = starts + numbers[:budget]
+    listed = torch.where(numbers[:budget] < first, leading, ends - budget + numbers[:budget])
+    listed = listed.expand(*q.shape[:2], summaries.shape[1], budget).contiguous()
+    if blocks:
+        block_starts = numbers[: summaries.shape[2]] * SUMMARY_BLOCK
+        between = (block_starts > low - SUMMARY_BLOCK) & (block_starts < high)
+        if mask is not None:
+            padded = torch.nn.functional.pad(mask, (0, len(block_starts) * SUMMARY_BLOCK - mask.shape[3]))
+            between = between & padded.unflatten(3, (-1, SUMMARY_BLOCK)).any(dim=4)
+        weights = _logits(q, summaries, scale, impl).masked_fill_(~between[:, :, None], -math.inf).softmax(dim=4)
+        best = weights.sum(dim=2).topk(blocks, sorted=False).indices
+        chosen = (best[..., None] * SUMMARY_BLOCK + numbers[:SUMMARY_BLOCK]).flatten(3)
+        listed[..., first : first + chosen.shape[3]] = torch.where((low <= chosen) & (chosen < high), chosen, -1)
+    listed = torch.where(ends - starts <= budget, leading, listed)
+    return listed[:, 0] if is_single else listed
+
+
+def _logits(q: Tensor, summaries: Tensor, scale: float | None, impl: Impl) -> Tensor:
+    """`[batch, q_len, group, kv_heads, blocks]`. Each head is a query of its own, so that no scores are summed."""
+    batch, kv_heads, blocks, dim = summaries.shape
+    apart = q.unflatten(2, (kv_heads, -1)).transpose(2, 3).flatten(1, 2)
+    kv = KVLinearBuffer(summaries, summaries[..., :8], layout="HND", single_use=True)
+    counts = q.new_full((batch,), blocks, dtype=torch.int32)
+    zeros, scale = q.new_zeros(apart.shape[:3], dtype=torch.float32), (scale or dim**-0.5) / _SOFTENING
+    scores = attention_scores(apart, kv, counts, zeros, causal=False, scale=scale, impl=impl)
+    return scores.log_().mul_(_SOFTENING).unflatten(1, (q.shape[1], -1))
