@@ -1,23 +1,32 @@
 """Single layers of the backends, with no engine: every cache type, and the hand-over of prefills."""
 
+import sys
+import weakref
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+import vllm.plugins
 from stand_ins import attention, pretend_to_be_on_cuda
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE, nvfp4_split_data_scale
+from vllm.config import KVTransferConfig, VllmConfig, set_current_vllm_config
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE, nvfp4_split_data_scale, set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+from vllm.v1.worker.utils import clear_layer_kv_caches
 
 import xqa.integrations.vllm
 from xqa.integrations.vllm import _prefill
 from xqa.integrations.vllm._backend import XQABackend, XQAImpl, XQAMetadataBuilder
-from xqa.integrations.vllm._latent import XQALatentBackend, XQALatentImpl
+from xqa.integrations.vllm._batch import XQAMetadata
+from xqa.integrations.vllm._cache import IndexCache
+from xqa.integrations.vllm._latent import XQALatentImpl
 
 HEADS, KV_HEADS, DIM, BLOCKS, SCALE = 4, 2, 32, 48, 0.125
 LAYER = SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(0.25))
@@ -164,12 +173,13 @@ def read_latent(name, tokens):
     return tokens if name == "auto" else tokens.view(E4M3 if name == "fp8" else E5M2).float() * LAYER._k_scale
 
 
-def latent_layer(name="auto", rotary_dim=64, **options):
+def latent_layer(name="auto", rotary_dim=64, dtype=torch.float32, **options):
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": rotary_dim, "v_head_dim": 128}
     sizes |= {"num_heads": HEADS, "num_kv_heads": 1, "head_size": 512 + rotary_dim, "qk_head_dim": 128 + rotary_dim}
     unset = "alibi_slopes sliding_window logits_soft_cap kv_sharing_target_layer_name q_lora_rank kv_b_proj"
     options = dict.fromkeys(unset.split()) | options
-    return XQALatentImpl(scale=SCALE, kv_cache_dtype=name, attn_type="decoder", **sizes, **options)
+    with set_default_torch_dtype(dtype):
+        return XQALatentImpl(scale=SCALE, kv_cache_dtype=name, attn_type="decoder", **sizes, **options)
 
 
 @pytest.mark.parametrize(
@@ -184,48 +194,134 @@ def latent_layer(name="auto", rotary_dim=64, **options):
     ],
 )
 def test_a_latent_cache_type_is_written_and_read_in_place(config, name, rotary_dim, record):
-    batch, layer = Batch([1, 20, 4], [70, 45, 4]), latent_layer(name, rotary_dim)
     dtype = torch.bfloat16 if name == "fp8_ds_mla" else torch.float32
+    batch, layer = Batch([1, 20, 4], [70, 45, 4]), latent_layer(name, rotary_dim, dtype)
     pool = torch.zeros(BLOCKS, 16, record, dtype=STR_DTYPE_TO_TORCH_DTYPE.get(name, dtype))
     tokens = torch.randn(len(batch.slots), 1, 512 + rotary_dim, dtype=dtype)
     q = torch.randn(25, HEADS, 512 + rotary_dim, dtype=dtype) / 2
     layer.do_kv_cache_update(tokens[:, 0, :512], tokens[..., 512:], pool, batch.slots, name, LAYER._k_scale)
-    common = batch.common
-    decodes = SimpleNamespace(
-        block_table=common.block_table_tensor,
-        seq_lens=common.seq_lens,
-        query_start_loc=common.query_start_loc,
-        max_query_len=common.max_query_len,
-    )
-    out, _ = layer.forward_mqa((q[..., :512], q[..., 512:]), pool, SimpleNamespace(decode=decodes), LAYER)
+    metadata = XQAMetadata.of(batch.common, None)
+    out, _ = layer.forward_mqa((q[..., :512], q[..., 512:]), pool, metadata, LAYER)
     stored = read_latent(name, pool[:, None][batch.places])
     assert_stored(name, stored, tokens)
     batch.assert_attended(out, q, stored, stored[..., :512])
 
 
-def test_a_latent_layer_refuses_a_window(config):
-    with pytest.raises(NotImplementedError, match="sliding_window"):
-        latent_layer(sliding_window=8)
+def test_index_keys_lie_where_vllms_kernels_keep_them(config):
+    """A page has 64 tokens' FP8 keys, and then their float32 scales."""
+    pool, keys = torch.zeros(3, 64, 132, dtype=torch.uint8), torch.randn(64, 1, 128)
+    kv = IndexCache("fp8", HEADS, 1, (128, 128)).view(pool, (128, 128), (1.0, 1.0))
+    xqa.append_kv(kv, keys, None, slots=torch.arange(64, 128))
+    data, scales = pool[1].flatten().split([64 * 128, 64 * 4])
+    assert_stored("fp8", data.view(E4M3).view(64, 128).float() * scales.view(torch.float32)[:, None], keys[:, 0])
+
+
+def ordinary_layer(name="auto", dim=DIM, dtype=torch.float32):
+    with set_default_torch_dtype(dtype):
+        return XQAImpl(HEADS, dim, SCALE, KV_HEADS, kv_cache_dtype=name)
 
 
 @pytest.mark.parametrize(
-    ("backend", "settings", "reason"),
+    ("build", "arguments", "reason"),
     [
-        (XQABackend, (72, torch.bfloat16, "nvfp4"), "kv_cache_dtype=nvfp4 with head size 72"),
-        (XQABackend, (64, torch.bfloat16, "float16"), "kv_cache_dtype=float16 with dtype=bfloat16"),
-        (XQALatentBackend, (576, torch.float16, "fp8_ds_mla"), "kv_cache_dtype=fp8_ds_mla with dtype=float16"),
-        (XQALatentBackend, (320, torch.bfloat16, "nvfp4_ds_mla"), "kv_cache_dtype=nvfp4_ds_mla with head size 320"),
+        (ordinary_layer, ("nvfp4", 72), "kv_cache_dtype=nvfp4 with torch.float32 and head size 72"),
+        (ordinary_layer, ("auto", 520), "kv_cache_dtype=auto with torch.float32 and head size 520"),
+        (ordinary_layer, ("float16", 64, torch.bfloat16), "kv_cache_dtype=float16 with torch.bfloat16"),
+        (latent_layer, ("fp8_ds_mla", 64, torch.float16), "kv_cache_dtype=fp8_ds_mla with torch.float16"),
+        (latent_layer, ("nvfp4_ds_mla", 0), "kv_cache_dtype=nvfp4_ds_mla with head size 512"),
+        (lambda: latent_layer(sliding_window=8), (), "latent attention with sliding_window"),
+        (IndexCache, ("mxfp4", HEADS, 1, (128, 128)), "indexer_kv_dtype=mxfp4"),
     ],
 )
-def test_a_cache_type_that_does_not_suit_the_model_is_refused(backend, settings, reason):
-    assert backend.supports_combination(*settings, None) == reason
+def test_a_layer_that_xqa_cannot_serve_is_refused_as_it_is_built(config, build, arguments, reason):
+    with pytest.raises(ValueError, match=f"xqa cannot serve: {reason}"):
+        build(*arguments)
 
 
-@pytest.mark.parametrize(("latent", "backend"), [(False, XQABackend), (True, XQALatentBackend)])
-def test_custom_names_the_backend_that_suits_the_model(config, monkeypatch, latent, backend):
-    monkeypatch.setattr(config, "model_config", SimpleNamespace(use_mla=latent))
+def test_a_device_without_kernels_is_refused(config, monkeypatch):
+    monkeypatch.setattr(type(vllm.platforms.current_platform), "device_type", "meta")
+    with pytest.raises(ValueError, match=r"xqa cannot serve: .*meta"):
+        ordinary_layer()
+
+
+@pytest.mark.parametrize(("build", "name"), [(ordinary_layer, "nvfp4"), (latent_layer, "nvfp4_ds_mla")])
+def test_a_4_bit_cache_is_shared_only_if_the_order_of_its_scales_is_named(config, monkeypatch, build, name):
+    def connect(**extra):
+        transfer = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both", kv_connector_extra_config=extra)
+        monkeypatch.setattr(config, "kv_transfer_config", transfer)
+
+    for extra in {}, {"nvfp4_scale_order": "swizzled"}:
+        connect(**extra)
+        build("fp8")
+        with pytest.raises(ValueError, match=f"kv_cache_dtype={name} with a KV connector"):
+            build(name)
+    connect(nvfp4_scale_order="linear")
+    build(name)
+
+
+def test_a_4_bit_cache_that_the_model_wrote_itself_is_not_read(config):
+    pool, metadata = torch.zeros(BLOCKS, 16, 352, dtype=torch.uint8), XQAMetadata.of(Batch([1], [5]).common, None)
+    with pytest.raises(ValueError, match="writes its cache itself"):
+        latent_layer("nvfp4_ds_mla").forward_mqa(torch.zeros(1, HEADS, 576), pool, metadata, LAYER)
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("name", ["auto", "int8_per_token_head", "nvfp4"])
+def test_a_cache_that_vllm_clears_is_freed(config, name, is_view):
+    pool = pool_of(XQABackend.customize_spec(spec_of(name)))
+    layer = SimpleNamespace(impl=ordinary_layer(name), kv_cache=pool if is_view else pool.clone())
+    k, memory = torch.ones(1, KV_HEADS, DIM), weakref.ref(layer.kv_cache.untyped_storage())
+    layer.impl.do_kv_cache_update(LAYER, k, k, layer.kv_cache, torch.tensor([0]))
+    del pool
+    assert memory() is not None
+    clear_layer_kv_caches([layer])
+    assert memory() is None
+
+
+def test_a_larger_cache_at_the_same_address_is_another_cache(config):
+    layer, pool, k = ordinary_layer(), pool_of(spec_of("auto")), torch.ones(1, KV_HEADS, DIM)
+    small = pool[:2]
+    layer.do_kv_cache_update(LAYER, k, k, small, torch.tensor([0]))
+    layer.do_kv_cache_update(LAYER, k, k, pool, torch.tensor([5 * 16]))
+    assert pool[5, :, 0].eq(1).all()
+
+
+def test_on_cuda_custom_gives_each_layer_its_own_backend(config, monkeypatch):
+    """The layers of a latent target, and those of an ordinary draft, are built under one config."""
+    monkeypatch.setitem(sys.modules, "vllm._C_stable_libtorch", Mock())  # the CPU build lacks it
+    from vllm.platforms.cuda import CudaPlatform
+
+    def chosen(head_size, **needs):
+        layer = AttentionSelectorConfig(head_size, torch.bfloat16, "auto", None, **needs)
+        return CudaPlatform.get_attn_backend_cls(AttentionBackendEnum.CUSTOM, layer).rpartition(".")[2]
+
+    monkeypatch.setattr(CudaPlatform, "get_device_capability", lambda: DeviceCapability(9, 0))
+    monkeypatch.setattr(config, "model_config", SimpleNamespace(use_mla=True))
     xqa.integrations.vllm.register_backend()
-    assert AttentionBackendEnum.CUSTOM.get_class() is backend
+    assert chosen(576, use_mla=True) == "XQALatentBackend"
+    assert chosen(128) == "XQABackend"
+    assert chosen(576, use_mla=True, use_sparse=True) == "XQASparseBackend"
+    for needs in {"use_dcp": True}, {"use_pcp": True}, {"use_non_causal": True}, {"use_mm_prefix": True}:
+        for use_mla in False, True:
+            with pytest.raises(ValueError, match="not supported"):
+                chosen(576, use_mla=use_mla, **needs)
+
+
+def test_the_backend_never_takes_the_name_custom_from_another_plugin(monkeypatch):
+    monkeypatch.setattr(registry, "_ATTN_OVERRIDES", {})
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    vllm.plugins.load_plugins_by_group("vllm.general_plugins")["xqa"]()
+    assert issubclass(AttentionBackendEnum.CUSTOM.get_class(), XQABackend)
+    registry.register_backend(AttentionBackendEnum.CUSTOM, "another.Backend")
+    xqa.integrations.vllm.register_backend()
+    assert AttentionBackendEnum.CUSTOM.get_path() == "another.Backend"
+
+
+def test_asking_in_vain_is_an_error(monkeypatch):
+    """As where VLLM_TARGET_DEVICE is set, vLLM has not loaded xqa's platform in this process."""
+    monkeypatch.setenv("VLLM_PLUGINS", "xqa")
+    with pytest.raises(RuntimeError, match="Unset VLLM_TARGET_DEVICE"):
+        xqa.integrations.vllm.register_backend()
 
 
 @pytest.fixture

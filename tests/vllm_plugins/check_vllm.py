@@ -1,20 +1,26 @@
 """The plugins in real engines. `tests/vllm_plugins/run` runs this file; its name keeps it out of the default run."""
 
 import multiprocessing
+import operator
 import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
+import tiny_models
+import torch
+from transformers import DynamicCache
 
 HERE = Path(__file__).parent
 # Without these, vLLM reaches for outside addresses.
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ASKED = {"VLLM_PLUGINS": "xqa"}
-STOCK = {"VLLM_PLUGINS": ""}  # no plugin is even imported
+STOCK = {}
+MISTRAL = {"architectures": ["MistralForCausalLM"], "sliding_window": 40}
 LIST, SENTENCE = 0, 4  # among the engine's prompts
 
 
@@ -34,18 +40,31 @@ def run_engine(changes):
 
 
 @pytest.fixture(scope="module")
-def engine():
+def start():
     """Engines with the same environment share a process, since importing vLLM is most of a small one's time."""
     workers, spawn = {}, multiprocessing.get_context("spawn")
 
-    def run(environment, **changes):
+    def submit(environment, **changes):
         if str(environment) not in workers:
             workers[str(environment)] = ProcessPoolExecutor(1, spawn, enter, (environment,))
-        return workers[str(environment)].submit(run_engine, changes).result(timeout=900)
+        return workers[str(environment)].submit(run_engine, changes)
 
-    yield run
+    yield submit
     for worker in workers.values():
-        worker.shutdown()
+        worker.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def engine(start):
+    return lambda environment, **changes: start(environment, **changes).result(timeout=900)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def head_start(request):
+    """These fixtures are futures, which run in other processes beside xqa's engines."""
+    for name in "stock", "stock_deepseek", "stock_mistral", "example":
+        if any(name in test.fixturenames for test in request.session.items):
+            request.getfixturevalue(name)
 
 
 def python(*arguments):
@@ -62,45 +81,37 @@ def python(*arguments):
 
 
 @pytest.fixture(scope="module")
-def stock(engine):
-    return engine(STOCK)
+def example(tmp_path_factory):
+    (code,) = re.findall(r"```py\n(.*?)```", (HERE.parents[1] / "docs/vllm.md").read_text(), re.DOTALL)
+    (script := tmp_path_factory.mktemp("manual") / "example.py").write_text(code)
+    with ThreadPoolExecutor(1) as waiter:
+        yield waiter.submit(python, script)
+
+
+@pytest.fixture(scope="module")
+def stock(start):
+    return start(STOCK)
+
+
+@pytest.fixture(scope="module")
+def stock_mistral(start):
+    return start(STOCK, hf_overrides=MISTRAL)
 
 
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
-    """Settings for a small random model with DeepSeek-V3's latent, whose tokens are bytes."""
-    import torch
-    from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
-
-    torch.manual_seed(0)
-    config = DeepseekV3Config(
-        vocab_size=128,
-        hidden_size=128,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        first_k_dense_replace=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        q_lora_rank=64,
-        max_position_embeddings=1024,
-        # As in the real model. Without it, stock vLLM on a CPU does not give transformers' tokens.
-        rope_parameters={
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 256,
-        },
-        initializer_range=0.1,  # so that attention is far from uniform
-    )
-    folder = tmp_path_factory.mktemp("deepseek")
-    DeepseekV3ForCausalLM(config).save_pretrained(folder)
-    return {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": 512}
+    return tiny_models.deepseek_v3(tmp_path_factory.mktemp("deepseek"))
 
 
 @pytest.fixture(scope="module")
-def stock_deepseek(engine, deepseek):
+def sparse_deepseek(tmp_path_factory):
+    return tiny_models.deepseek_v32(tmp_path_factory.mktemp("sparse"))
+
+
+@pytest.fixture(scope="module")
+def stock_deepseek(start, deepseek):
     # With AMX vLLM would prefer a backend that cannot do fp32.
-    return engine(STOCK, **deepseek, speculative_config=None, attention_backend="CPU_MLA")
+    return start(STOCK, **deepseek, speculative_config=None, attention_backend="CPU_MLA")
 
 
 def assert_every_kind_of_step_ran(ours):
@@ -112,18 +123,68 @@ def assert_every_kind_of_step_ran(ours):
     assert any(min(step)[0] <= 4 < max(step)[0] for step in steps), "no batch mixed prefill and decode"
 
 
+def assert_memory_is_as_vllm_believes(ours):
+    assert ours["is_freed"]
+    for call in ours["calls"]:
+        peers = [peer for peer in ours["profiled"] if peer["value_shape"] == call["value_shape"]]
+        assert any(all(map(operator.ge, peer["sizes"], call["sizes"])) for peer in peers), "the profile saw less"
+
+
 def test_xqa_gives_stock_tokens_with_chunked_prefill_prefix_caching_and_speculation(engine, stock):
-    ours = engine(ASKED)
-    assert ours["tokens"] == stock["tokens"]
+    ours = engine(ASKED, rounds=2)  # the second finds whole prompts in the cache
+    assert ours["tokens"] == 2 * stock.result()["tokens"]
     assert_every_kind_of_step_ran(ours)
+    assert_memory_is_as_vllm_believes(ours)
 
 
 def test_latent_attention_does_so_too_and_never_expands_its_cache(engine, deepseek, stock_deepseek):
-    ours = engine(ASKED, **deepseek)
-    assert ours["tokens"] == stock_deepseek["tokens"]
+    ours = engine(ASKED, **deepseek, rounds=2)
+    assert ours["tokens"] == 2 * stock_deepseek.result()["tokens"]
     assert_every_kind_of_step_ran(ours)
+    assert_memory_is_as_vllm_believes(ours)
     assert all(call["value_shape"] == [1, 512] for call in ours["calls"])
     assert max(max(call["q_lens"]) for call in ours["calls"]) == 48
+
+
+def test_a_latent_target_takes_an_ordinary_draft(engine, deepseek, stock_deepseek, tmp_path):
+    ours = engine(ASKED, **deepseek, **tiny_models.eagle(tmp_path))
+    assert ours["tokens"] == stock_deepseek.result()["tokens"]
+    assert {tuple(call["value_shape"]) for call in ours["calls"]} == {(1, 512), (4, 32)}
+    assert_memory_is_as_vllm_believes(ours)
+
+
+def assert_sparse_as_in_transformers(ours, model):
+    assert {(call["impl"], call["listed"]) for call in ours["calls"]} == {("cpu", 24)}
+    assert ours["tokens"] == tiny_models.next_tokens(model, ours)
+    assert ours["tokens"] != tiny_models.next_tokens(model, ours, index_topk=512), "the lists made no difference"
+
+
+def test_sparse_deepseek_gives_transformers_tokens(engine, sparse_deepseek):
+    ours = engine(ASKED, **sparse_deepseek, rounds=2)
+    assert_sparse_as_in_transformers(ours, sparse_deepseek)
+    assert {call["cache"] for call in ours["scorings"]} == {"torch.float32"}
+    assert_every_kind_of_step_ran(ours)
+    assert_memory_is_as_vllm_believes(ours)
+
+
+def test_so_does_glm_with_shared_lists_and_little_room_for_scores(engine, tmp_path):
+    glm = tiny_models.glm(tmp_path)
+    ours = engine(ASKED, **glm, scores_mb=Fraction(1, 64))
+    assert_sparse_as_in_transformers(ours, glm)
+    assert max(call["sizes"][0] * call["sizes"][3] * 4 for call in ours["scorings"]) <= 2**20 / 64
+
+
+def test_so_do_fp8_index_keys_and_multi_token_prediction(engine, sparse_deepseek, monkeypatch):
+    def update_with_rounded(cache, keys, layer, update=DynamicCache.update_indexer):
+        scales = keys.abs().amax(-1, keepdim=True) / 448
+        return update(cache, (keys / scales).to(torch.float8_e4m3fn).float() * scales, layer)
+
+    monkeypatch.setattr(DynamicCache, "update_indexer", update_with_rounded)
+    drafts, keys = {"method": "mtp", "num_speculative_tokens": 2}, {"indexer_kv_dtype": "fp8"}
+    ours = engine(ASKED, **sparse_deepseek, speculative_config=drafts, attention_config=keys)
+    assert_sparse_as_in_transformers(ours, sparse_deepseek)
+    assert {call["cache"] for call in ours["scorings"]} == {"torch.float8_e4m3fn"}
+    assert ours["drafted"] > 0
 
 
 def assert_only_long_prefills_were_handed_over(ours):
@@ -134,27 +195,26 @@ def assert_only_long_prefills_were_handed_over(ours):
 
 def test_handing_over_long_prefills_gives_stock_tokens(engine, stock):
     ours = engine(ASKED, as_on_cuda=True, max_num_batched_tokens=200)
-    assert ours["tokens"] == stock["tokens"]
+    assert ours["tokens"] == stock.result()["tokens"]
     assert_only_long_prefills_were_handed_over(ours)
 
 
 def test_handing_over_long_latent_prefills_gives_stock_tokens(engine, deepseek, stock_deepseek):
     ours = engine(ASKED, **deepseek, as_on_cuda=True, max_num_batched_tokens=200)
-    assert ours["tokens"] == stock_deepseek["tokens"]
+    assert ours["tokens"] == stock_deepseek.result()["tokens"]
     assert_only_long_prefills_were_handed_over(ours)
 
 
-def test_nothing_changes_for_a_user_who_has_not_asked(engine, stock):
-    assert stock["platform"] == "CpuPlatform"
-    assert not stock["calls"]
-    assert engine({}) == stock
+def test_nothing_changes_for_a_user_who_has_not_asked(stock):
+    assert stock.result()["platform"] == "CpuPlatform"
+    assert not stock.result()["calls"]
+    assert stock.result()["plugin_modules"] == ["xqa.integrations.vllm"]
 
 
-def test_a_sliding_window_gives_stock_tokens(engine, stock):
-    mistral = {"architectures": ["MistralForCausalLM"], "sliding_window": 40}
-    ours = engine(ASKED, hf_overrides=mistral)
+def test_a_sliding_window_gives_stock_tokens(engine, stock, stock_mistral):
+    ours = engine(ASKED, hf_overrides=MISTRAL)
     assert {call["window"] for call in ours["calls"]} == {40}
-    assert ours["tokens"] == engine(STOCK, hf_overrides=mistral)["tokens"] != stock["tokens"]
+    assert ours["tokens"] == stock_mistral.result()["tokens"] != stock.result()["tokens"]
 
 
 # Rounding keys and values to NVFP4, in plain transformers too, moves a token's lead over the next by up to 3.5 logits.
@@ -170,24 +230,23 @@ def test_a_sliding_window_gives_stock_tokens(engine, stock):
 def test_a_quantised_cache_repeats_its_prompt_as_the_full_one_does(engine, stock, name, stored, prompts):
     ours = engine(ASKED, dtype="bfloat16", kv_cache_dtype=name)
     assert {(call["impl"], call["cache"]) for call in ours["calls"]} == {("cpu", f"torch.{stored}")}
-    assert [ours["tokens"][prompt] for prompt in prompts] == [stock["tokens"][prompt] for prompt in prompts]
+    assert [ours["tokens"][prompt] for prompt in prompts] == [stock.result()["tokens"][prompt] for prompt in prompts]
 
 
 def test_deepseeks_fp8_tokens_start_each_answer_as_the_full_cache_does(engine, deepseek, stock_deepseek):
     ours = engine(ASKED, **deepseek, dtype="bfloat16", kv_cache_dtype="fp8_ds_mla")
     assert {(call["impl"], call["cache"]) for call in ours["calls"]} == {("cpu", "torch.float8_e4m3fn")}
-    assert [tokens[0] for tokens in ours["tokens"]] == [tokens[0] for tokens in stock_deepseek["tokens"]]
+    assert [tokens[0] for tokens in ours["tokens"]] == [tokens[0] for tokens in stock_deepseek.result()["tokens"]]
 
 
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype=int4_per_token_head"),
-        (
-            {"hf_overrides": {"head_dim": 60}, "attention_backend": "CPU_ATTN"},
-            "attention_backend=CPU_ATTN; head size 60",
-        ),
-        ({"kv_cache_dtype": "fp8_ds_mla", "dtype": "bfloat16"}, "kv_cache_dtype=fp8_ds_mla"),
+        ({"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype not supported.*int4_per_token_head"),
+        ({"attention_backend": "CPU_ATTN"}, "attention_backend=CPU_ATTN"),
+        ({"hf_overrides": {"head_dim": 520}}, "kv_cache_dtype=auto with torch.float32 and head size 520"),
+        ({"kv_cache_dtype": "fp8_ds_mla", "dtype": "bfloat16"}, "kv_cache_dtype not supported.*fp8_ds_mla"),
+        ({"hf_overrides": {"index_topk": 8}}, "the sparse attention of LlamaForCausalLM"),
     ],
 )
 def test_what_xqa_cannot_serve_is_refused_at_start_up_by_name(engine, changes, name):
@@ -195,31 +254,8 @@ def test_what_xqa_cannot_serve_is_refused_at_start_up_by_name(engine, changes, n
         engine(ASKED, **changes, load_format="sharded_state")  # which would fail, were the weights reached
 
 
-def test_asking_in_vain_is_an_error(engine):
-    with pytest.raises(RuntimeError, match="Unset VLLM_TARGET_DEVICE"):
-        engine(ASKED | {"VLLM_TARGET_DEVICE": "cpu"})
-
-
-def test_the_backend_is_offered_as_custom_but_never_takes_the_name_from_another_plugin():
-    script = """
-from vllm.plugins import load_general_plugins
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-import xqa.integrations.vllm
-
-load_general_plugins()
-assert AttentionBackendEnum.CUSTOM.get_class().__name__ == "XQABackend"
-register_backend(AttentionBackendEnum.CUSTOM, "another.Backend")
-xqa.integrations.vllm.register_backend()
-assert AttentionBackendEnum.CUSTOM.get_path() == "another.Backend"
-"""
-    status, log = python("-c", script)
-    assert status == 0, log
-
-
-def test_the_manuals_example_in_worker_processes(tmp_path):
-    (example,) = re.findall(r"```py\n(.*?)```", (HERE.parents[1] / "docs/vllm.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    status, log = python(tmp_path / "example.py")
+def test_the_manuals_example_in_worker_processes(example):
+    status, log = example.result()
     assert status == 0, log
     assert "Using xqa for attention." in log
     assert "Paris" in log

@@ -1,10 +1,9 @@
 """The two entry points that vLLM calls. They run for every vLLM user, so they do nothing until asked."""
 
 import os
-from typing import Any
 
 _PLUGIN = "xqa"
-_BACKEND = "xqa.integrations.vllm._backend_of_this_model"
+_BACKEND = "xqa.integrations.vllm._choice.backend_of_next_layer"
 _CPU_PLATFORM = "xqa.integrations.vllm._platform.XQACpuPlatform"
 
 __all__ = ["cpu_platform", "register_backend"]
@@ -29,23 +28,6 @@ def cpu_platform() -> str | None:
     from vllm.platforms import cpu_platform_plugin
 
     return _CPU_PLATFORM if cpu_platform_plugin() else None
-
-
-def __getattr__(name: str) -> Any:
-    """vLLM has one name for a plugin's backend, but wants different classes for ordinary and for latent attention."""
-    if f"{__name__}.{name}" != _BACKEND:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vllm.config import get_current_vllm_config_or_none
-
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return _backend_for(latent=model is not None and model.use_mla)
-
-
-def _backend_for(*, latent: bool) -> Any:
-    from ._backend import XQABackend
-    from ._latent import XQALatentBackend
-
-    return XQALatentBackend if latent else XQABackend
 
 
 def _asked_for() -> bool:

@@ -1,99 +1,28 @@
 """vLLM's cache types, each as views of the bytes that vLLM allocates: `[blocks, heads, block_size, record]`."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
 
 import xqa
+from xqa import Encoded, KVFormat
 
-_E4M3, _E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-_NVFP4_GROUP = 16
+from ._batch import XQAMetadata
+from ._limits import log, refuse, refuse_moving_4_bits
 
-UNQUANTISED = ("auto", "float16", "bfloat16")
-
-
-class Views(NamedTuple):
-    k: Tensor
-    v: Tensor
-    k_token_scales: Tensor | None = None
-    v_token_scales: Tensor | None = None
-
-
-class CacheType(NamedTuple):
-    views: Callable[[Tensor, int, int], Views]  # of a layer's pool, given the dims of keys and values
-    has_layer_scales: bool = False
-
-
-def _fields(records: Tensor, *fields: tuple[int, torch.dtype]) -> list[Tensor]:
-    """Cuts the last dimension into consecutive fields, each of so many elements of its own type."""
-    pieces = records.view(torch.uint8).split([count * dtype.itemsize for count, dtype in fields], dim=-1)
-    return [piece.view(dtype) for piece, (_, dtype) in zip(pieces, fields, strict=True)]
-
-
-def _key_then_value(dtype: torch.dtype | None, pool: Tensor, k_dim: int, v_dim: int) -> Views:
-    return Views(*_fields(pool, (k_dim, dtype or pool.dtype), (v_dim, dtype or pool.dtype)))
-
-
-def _per_token_head(dtype: torch.dtype, pool: Tensor, k_dim: int, v_dim: int) -> Views:
-    k, k_scale, v, v_scale = _fields(pool, (k_dim, dtype), (1, torch.float32), (v_dim, dtype), (1, torch.float32))
-    return Views(k, v, k_scale, v_scale)
-
-
-def _nvfp4(pool: Tensor, k_dim: int, v_dim: int) -> Views:
-    """A page is not made of records: it has all its keys, then their scales, then the same for values."""
-    order = (0, 1, 2, 3) if pool[0].is_contiguous() else (0, 2, 1, 3)
-    if not pool.permute(order)[0].is_contiguous():
-        raise ValueError("xqa cannot serve kv_cache_dtype=nvfp4 in a VLLM_KV_CACHE_LAYOUT that scatters a block")
-    blocks, heads, block_size = pool.shape[0], pool.shape[1] // 2, pool.shape[2]
-    rows = pool[:, :heads].permute(order).shape[1:3]
-    data = heads * block_size * k_dim // 2, torch.float4_e2m1fn_x2
-    scales = heads * block_size * k_dim // _NVFP4_GROUP, _E4M3
-    parts = _fields(pool.permute(order).view(blocks, -1), data, scales, data, scales)
-    k, k_scales, v, v_scales = (part.view(blocks, *rows, -1).permute(order) for part in parts)
-    return Views(k, v, k_scales, v_scales)
-
-
-def _latent_then_rotary(dtype: torch.dtype | None, pool: Tensor, rotary_dim: int, latent_dim: int) -> Views:
-    """The whole record is the key, and its leading channels are the value."""
-    records = pool.view(dtype or pool.dtype)
-    return Views(records, records[..., :latent_dim])
-
-
-# In DeepSeek's tokens the two parts have different types, so the rotary one alone is the key.
-def _deepseek_fp8(pool: Tensor, rotary_dim: int, latent_dim: int) -> Views:
-    latent, scales, rotary = _fields(
-        pool, (latent_dim, _E4M3), (latent_dim // 128, torch.float32), (rotary_dim, torch.bfloat16)
-    )
-    return Views(rotary, latent, v_token_scales=scales)
-
-
-def _deepseek_nvfp4(pool: Tensor, rotary_dim: int, latent_dim: int) -> Views:
-    latent, rotary, scales = _fields(
-        pool, (latent_dim // 2, torch.float4_e2m1fn_x2), (rotary_dim, _E4M3), (latent_dim // _NVFP4_GROUP, _E4M3)
-    )
-    return Views(rotary, latent, v_token_scales=scales)
-
-
-def _plain_types(views: Callable[..., Views]) -> dict[str, CacheType]:
-    """The types in which a record holds elements of one type, and nothing else."""
-    unquantised = {name: CacheType(partial(views, None)) for name in UNQUANTISED}
-    fp8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": _E5M2}
-    return unquantised | {name: CacheType(partial(views, dtype), has_layer_scales=True) for name, dtype in fp8.items()}
-
-
-CACHE_TYPES = _plain_types(_key_then_value) | {
-    "int8_per_token_head": CacheType(partial(_per_token_head, torch.int8)),
-    "fp8_per_token_head": CacheType(partial(_per_token_head, _E4M3)),
-    "nvfp4": CacheType(_nvfp4, has_layer_scales=True),
+_PLAIN = {"auto": None, "float16": "fp16", "bfloat16": "bf16", "fp8": "fp8", "fp8_e4m3": "fp8", "fp8_e5m2": "e5m2"}
+FORMATS = _PLAIN | {"int8_per_token_head": "int8-scaled", "fp8_per_token_head": "fp8-scaled", "nvfp4": "nvfp4"}
+LATENT_FORMATS = _PLAIN | {
+    "fp8_ds_mla": "deepseek",
+    "nvfp4_ds_mla": replace(KVFormat.of("nvfp4"), rotary_dtype=torch.float8_e4m3fn, scales_last=True),
 }
-LATENT_CACHE_TYPES = _plain_types(_latent_then_rotary) | {
-    "fp8_ds_mla": CacheType(_deepseek_fp8),
-    "nvfp4_ds_mla": CacheType(_deepseek_nvfp4),
-}
+INDEX_FORMATS = {"fp8": "fp8-scaled", "bf16": "bf16", "fp32": "fp32"}
 
 
 def with_room_for_scales(spec: Any) -> Any:
@@ -101,41 +30,114 @@ def with_room_for_scales(spec: Any) -> Any:
     if spec.state_content_bytes is not None:
         return spec
     if spec.kv_quant_mode.is_per_token_head:
-        return replace(spec, state_content_bytes=spec.head_size + spec.head_size_v + 2 * torch.float32.itemsize)
+        record = sum(map(KVFormat.of("int8-scaled").vector_bytes, (spec.head_size, spec.head_size_v)))
+        return replace(spec, state_content_bytes=record)
     if spec.kv_quant_mode.is_nvfp4:
-        record = spec.head_size // 2 + spec.head_size // _NVFP4_GROUP
+        if spec.head_size_v != spec.head_size:
+            refuse("kv_cache_dtype=nvfp4 with values of another size than keys")
+        record = KVFormat.of("nvfp4").vector_bytes(spec.head_size)
         return replace(spec, num_head_slots=2 * spec.num_kv_heads, state_content_bytes=record)
     return spec
 
 
-def cache_type_obstacle(name: str | None, dtype: torch.dtype, head_size: int) -> str | None:
-    """Why a cache type that xqa has does not suit this model."""
-    dtype_name = str(dtype).removeprefix("torch.")
-    needed = {"float16": "float16", "bfloat16": "bfloat16", "fp8_ds_mla": "bfloat16"}.get(name or "", dtype_name)
-    if needed != dtype_name:
-        return f"kv_cache_dtype={name} with dtype={dtype_name}"
-    if (name == "nvfp4" and head_size % _NVFP4_GROUP) or (name in ("fp8_ds_mla", "nvfp4_ds_mla") and head_size != 576):
-        return f"kv_cache_dtype={name} with head size {head_size}"
-    return None
+def planes(format: KVFormat, pool: Tensor, dim: int, sides: int) -> list[Encoded]:
+    """Pages that are not made of records: each has all its keys, then their scales, then any values in the same way."""
+    order = (0, 1, 2, 3) if pool[0].is_contiguous() else (0, 2, 1, 3)
+    if not pool.permute(order)[0].is_contiguous():
+        refuse("a cache of NVFP4 or of index keys in a VLLM_KV_CACHE_LAYOUT that scatters a block")
+    rows, parts = pool[:, : pool.shape[1] // sides].permute(order).shape[1:3], format.parts(dim)
+    sizes = [rows.numel() * count * dtype.itemsize for count, dtype in parts.values()]
+    pieces = iter(pool.permute(order).view(len(pool), -1).view(torch.uint8).split(sizes * sides, dim=-1))
+    return [
+        Encoded(*(next(pieces).view(dtype).unflatten(1, (*rows, -1)).permute(order) for _, dtype in parts.values()))
+        for _ in range(sides)
+    ]
 
 
 class LayerCache:
-    """One layer's cache. It is kept from step to step, since taking views costs more than a short request does."""
+    """One layer's cache. `dims` and `scales` are those of its keys and of its values."""
 
-    def __init__(self, cache_type: CacheType) -> None:
-        self._type = cache_type
-        self._address: int | None = None
+    formats: ClassVar[dict[str, Any]] = FORMATS
+    is_latent, setting = False, "kv_cache_dtype"
 
-    def view(
-        self, pool: Tensor, dims: tuple[int, int], scales: tuple[Tensor, Tensor], block_table: Tensor | None = None
-    ) -> xqa.KVBlockArray:
-        """`dims` and `scales` are those of keys and of values. Writing by slots needs no table."""
-        if pool.data_ptr() != self._address:  # vLLM replaces the pool that it profiles with
-            self._no_table = torch.empty(0, 1, dtype=torch.int32, device=pool.device)
-            views = self._type.views(pool, *dims)
-            self._kv = xqa.KVBlockArray(**views._asdict(), block_table=self._no_table, layout="HND")
-            self._address = pool.data_ptr()
-        self._kv.block_table = self._no_table if block_table is None else block_table
-        if self._type.has_layer_scales:
+    def __init__(self, name: str, heads: int, kv_heads: int, dims: tuple[int, int]) -> None:
+        self.name, self._heads, self._kv_heads, self._value_dim = name, heads, kv_heads, dims[1]
+        self.config, self.device = get_current_vllm_config(), current_platform.device_type
+        self._dtype = torch.get_default_dtype()  # the model's, while it is built
+        if name not in self.formats or (name.endswith("_ds_mla") and dims[0] != 576):  # vLLM fixes such records' size
+            refuse(f"{self.setting}={name} with head size {dims[0]}")
+        self.format = KVFormat.of(self.formats[name] or self._dtype)
+        self._has_layer_scales = name == "nvfp4" or (self.format.is_narrow and self.format.scale_dtype is None)
+        self._no_table = torch.zeros(1, 1, dtype=torch.int32, device=self.device)
+        self._pool: Callable[[], Tensor | None] = lambda: None
+        self._kv: xqa.KVBlockArray | None = None
+        refuse_moving_4_bits(name, self.config.kv_transfer_config)
+        if obstacle := self._obstacle_to_kernels(dims):
+            refuse(f"{self.setting}={name} with {self._dtype} and head size {dims[0]} ({obstacle})")
+        log.info_once("Using xqa for attention.")
+
+    def view(self, pool: Tensor, dims: tuple[int, int], scales: tuple[Any, Any]) -> xqa.KVBlockArray:
+        """A reader then sets the block table.
+
+        Taking views costs more than a short request, so they are kept, but no longer than vLLM keeps `pool`: it frees
+        the one that it profiles with, and the next may get its address.
+        """
+        if self._kv is None or self._pool() is not pool:
+            keys, values = self._keys_and_values(pool.detach(), *dims)  # views of `pool` itself could keep it alive
+            self._kv = KVFormat.cache(keys, values, self._no_table, layout="HND")
+            self._pool = weakref.ref(pool, lambda _: setattr(self, "_kv", None))
+        if self._has_layer_scales:
             self._kv.k_scale, self._kv.v_scale = scales
         return self._kv
+
+    def as_stored(self, vectors: Any) -> tuple[Tensor, Tensor | None]:
+        """Vectors, or their latent and rotary parts, as the keys' channels and any of the values' that lie apart."""
+        if not self.format.rotary_dtype:
+            return torch.cat(vectors, dim=-1) if isinstance(vectors, tuple) else vectors, None
+        latent, rotary = vectors if isinstance(vectors, tuple) else vectors.tensor_split([self._value_dim], dim=-1)
+        return rotary, latent
+
+    def largest_step(self, dims: tuple[int, int]) -> tuple[Tensor, Any, XQAMetadata]:
+        """For the memory profile, which has no cache or requests. vLLM gives the cache all that it leaves unused."""
+        batch = XQAMetadata.largest(self.config, self.device)
+        return *self._sample(batch.num_actual_tokens, dims), batch
+
+    def _sample(self, queries: int, dims: tuple[int, int]) -> tuple[Tensor, Any]:
+        block = 1, self._kv_heads, self.config.cache_config.block_size, dims[0]
+        values: dict[str, Any] = {"value_dim": dims[1], "latent": self.is_latent}
+        kv = self.format.allocate(*block, layout="HND", block_table=self._no_table, **values)
+        return torch.empty(queries, self._heads, dims[0], dtype=self._dtype, device=self.device), kv
+
+    def _obstacle_to_kernels(self, dims: tuple[int, int]) -> str | None:
+        try:
+            queries, kv = self._sample(1, dims)
+            q, qv = self.as_stored(queries)
+            verdict = xqa.explain(q, kv, self._no_table[0], qv=qv)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return "; ".join(sorted(set(verdict.reasons.values()))) if verdict.impl in ("torch", None) else None
+
+    def _keys_and_values(self, pool: Tensor, k_dim: int, v_dim: int) -> list[Encoded]:
+        if self.name == "nvfp4":
+            return planes(self.format, pool, k_dim, sides=2)
+        k, v = pool.view(torch.uint8).split([self.format.vector_bytes(k_dim), self.format.vector_bytes(v_dim)], dim=-1)
+        return [self.format.view(k, k_dim), self.format.view(v, v_dim)]
+
+
+class LatentCache(LayerCache):
+    """Its pool has no axis of heads. The values are the leading channels of the keys."""
+
+    is_latent, formats = True, LATENT_FORMATS
+
+    def _keys_and_values(self, pool: Tensor, k_dim: int, v_dim: int) -> list[Encoded]:
+        keys = self.format.view(pool[:, None], k_dim)
+        return [keys, self.format.latent_values(keys, v_dim)]
+
+
+class IndexCache(LayerCache):
+    """An indexer's keys, in the layout of vLLM's own."""
+
+    is_latent, formats, setting = True, INDEX_FORMATS, "indexer_kv_dtype"
+
+    def _keys_and_values(self, pool: Tensor, k_dim: int, v_dim: int) -> list[Encoded]:
+        return planes(self.format, pool[:, None], k_dim, sides=1) * 2
