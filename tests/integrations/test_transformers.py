@@ -237,7 +237,9 @@ def test_a_device_without_kernels_stays_on_stock_and_says_why(xqa_calls, monkeyp
 
 def test_the_core_gives_the_reason_for_another_device():
     q = torch.empty(1, 1, 1, 16, device="meta")
-    assert _kernels.kernel_obstacle(q, q, q, {"impl": "auto"}).endswith("xqa has no kernels for meta devices")
+    assert _kernels.kernel_obstacle(q, q, q, {"impl": "auto"}).startswith(
+        "no kernel serves the call: xqa has no kernels"
+    )
 
 
 @pytest.mark.parametrize("names", [("sdpa",), ("sdpa", "xqa")], ids=["imported first", "imported last"])
@@ -489,13 +491,13 @@ def generate_batch(model, prompts):
     return [output.generated_tokens for output in outputs.values()]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, xqa_calls):
+@pytest.mark.parametrize(("attention", "add"), [("sdpa", torch.Tensor.add_), ("eager", torch.add)])
+def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, add, xqa_calls):
     def favour_the_first_token(layer, args, kwargs):
         mask = kwargs["attention_mask"]
         if mask is None:  # transformers is probing the model
             return None
-        return args, kwargs | {"attention_mask": mask + 9 * (torch.arange(mask.shape[3]) == 0)}
+        return args, kwargs | {"attention_mask": add(mask, 9 * (torch.arange(mask.shape[3]) == 0))}
 
     model, prompts = tiny(attention=attention), [[5, 9, 3, 7], [8, 2]]
     unedited = generate_batch(model, prompts)

@@ -107,6 +107,11 @@ def has_other_views(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
 
 
+def writes_to(tensor: Tensor | None) -> int:
+    """How often it has been written in place, where torch counts."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
 def is_only_a_product(layer: Any, inputs: Tensor) -> bool:
     """Whether calling `layer` would multiply `inputs` by its `weight`, with nothing else done and nobody watching."""
     if type(layer) is not torch.nn.Linear or layer.bias is not None or "forward" in vars(layer):

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 import xqa
+from xqa._torch.private import writes_to
 
 from ._lazy import Part, lazy
 from ._rules import Step
@@ -26,7 +27,7 @@ class Packed(NamedTuple):
     page_size: int
     table: Tensor
     visibility: dict[str, Any]
-    masks: tuple[Any, ...]  # the scheduler's, one for each type of layer
+    masks: list[tuple[Any, int]]  # the scheduler's, one for each type of layer, with their counts of writes
 
     def dense(self, part: Part) -> Tensor:
         pool = self.pools[0 if part == "k" else 1]
@@ -34,7 +35,8 @@ class Packed(NamedTuple):
 
     def stands_for(self, mask: Tensor | None, kwargs: dict[str, Any]) -> bool:
         """Whether `visibility` says all: the layer has kept the scheduler's mask, and adds nothing to it."""
-        return any(mask is each for each in self.masks) and kwargs.get("position_bias") is None
+        is_kept = any(mask is each and writes_to(mask) == writes for each, writes in self.masks)
+        return is_kept and kwargs.get("position_bias") is None
 
     def narrowed(self, options: dict[str, Any]) -> dict[str, Any]:
         windows = [each["window"] for each in (self.visibility, options) if each.get("window")]
@@ -62,7 +64,7 @@ class _InPlacePagedCache(PagedAttentionCache):
     def __init__(self, stock: PagedAttentionCache, mask: Any) -> None:
         self.__dict__.update(vars(stock))
         self._tables: dict[int, Tensor] = {}
-        self._masks = tuple(mask.values()) if isinstance(mask, dict) else (mask,)
+        self._masks = [(each, writes_to(each)) for each in (mask.values() if isinstance(mask, dict) else [mask])]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
