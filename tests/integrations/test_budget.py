@@ -51,11 +51,15 @@ def test_each_head_of_a_group_gets_the_token_that_it_wants():
     assert (listed[0, :, None] == wanted[..., None]).any(dim=2).all()
 
 
-@pytest.mark.parametrize("wrong", [{"budget": 1}, {"budget": 8.0}, {"summaries": torch.zeros(2, 1, 4, 8)}], ids=list)
+@pytest.mark.parametrize(
+    "wrong",
+    [{"budget": 1}, {"budget": 8.0}, {"summaries": torch.zeros(2, 1, 4, 16)}, {"summaries": torch.zeros(1, 1, 4, 8)}],
+    ids=list,
+)
 def test_wrong_arguments(wrong):
     right = {
         "q": torch.zeros(1, 1, 8),
-        "summaries": torch.zeros(1, 1, 4, 8),
+        "summaries": torch.zeros(1, 1, 4, 16),
         "seq_lens": torch.tensor([32]),
         "budget": 8,
     }
