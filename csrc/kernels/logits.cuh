@@ -57,8 +57,7 @@ class Logits {
         if ((shown >> (token - firstPlace - Layout::token(0)) & 1) == 0) x = -infinity();
       });
     } else if constexpr (has(kMask)) {
-      forEach(
-          [&](float& x, int i, int token, int) { x = maskRows_[i].applied(problem_.mask, piece_.request, token, x); });
+      forEach([&](float& x, int i, int token, int) { x = maskRows_[i].applied(problem_.mask, token, x); });
     }
     if (!has(kLists) && piece_.tokens.allSee(firstPlace, kTileTokens)) return;
     forEach([&](float& x, int i, int token, int at) {

@@ -18,9 +18,12 @@ class MaskRow {
       : entries_(kept(addressOf(problem.mask.rows, unit, rowOf(problem, unit, lesser(row, unit.rows - 1))))) {}
 
   // Any token will do, even kNoToken: one that the request lacks is unseen, whatever this gives.
-  XQA_INLINE float applied(const Mask& mask, const Request& request, int token, float logit) const {
-    const unsigned entry = at(mask, lesser<unsigned>(token, request.length - 1));
-    return has(kBias) ? logit + widenFloat(kBiasType, entry) : entry != 0 ? logit : -infinity();
+  XQA_INLINE float applied(const Mask& mask, int token, float logit) const {
+    const unsigned entry = at(mask, lesser<unsigned>(token, mask.length - 1));
+    if constexpr (!has(kBias)) return entry != 0 ? logit : -infinity();
+    float bias = widenFloat(kBiasType, entry);
+    if (kBiasType == Element::kBFloat16) asm("cvt.f32.bf16 %0, %1;" : "=f"(bias) : "h"(static_cast<short>(entry)));
+    return logit + bias;
   }
 
   // A bit for each token of the tile at `first` that the row does not hide. Rows may begin anywhere, so it loads the

@@ -68,7 +68,8 @@ class DotProducts {
 #pragma unroll
       for (int i = 0; i < MmaLayout::kRows; ++i) {
         const float sum = kChains == 1 ? chains[0][i][j] : chains[0][i][j] + chains[kChains - 1][i][j];
-        const float product = __fmul_rn(sum * ofToken, scales_[i]);
+        // It may fuse with a bias, which then stands between it and the softmax.
+        const float product = has(kBias) ? sum * ofToken * scales_[i] : __fmul_rn(sum * ofToken, scales_[i]);
         scores[i][j] = Side::kOfValues ? scores[i][j] + product : product;
       }
     }
