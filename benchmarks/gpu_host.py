@@ -18,9 +18,10 @@ from statistics import median
 import torch
 
 import xqa
+from xqa._cli.bench.aims import verdict
 from xqa._cli.bench.measure import interleave, timer_of
 
-CALLS, ROUNDS = 1000, 21
+CALLS, ROUNDS, AIM_MICROSECONDS = 1000, 21, 8
 # It answers as an H100 would. The core takes CPU tensors from a driver that has the simulator's entry point.
 DRIVER = """
 int launches;
@@ -65,6 +66,8 @@ def main() -> None:
         launches.value = 0
         call()
         print(f"| {name} | {launches.value} | {median(seconds) * 1e6:.1f} |")
+    attending = {"attending": median(samples[0]) * 1e6}
+    print(verdict("a GPU call's host side, us", attending, "at most", AIM_MICROSECONDS), file=sys.stderr)
 
 
 if __name__ == "__main__":

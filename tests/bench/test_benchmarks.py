@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -299,6 +300,18 @@ def test_ratios_and_aims_from_known_times(monkeypatch):
     assert "hnd x FlashInfer XQA: 2.00 (2.00 ragged), on 1 workloads" in report.summary([result])
     masked = measured(monkeypatch, replace(RAGGED, name="mask", mask="bool"), [HEADLINE], [2.4, 2])
     assert aims.verdicts([masked], "cpu") == ["MISSED   time over plain attention: 1.20 (mask), against at most 1.1"]
+
+
+def test_a_slow_contender_sits_rounds_out(monkeypatch):
+    clock = [0.0]
+
+    def taking(seconds):
+        clock[0] += seconds
+        return seconds
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    samples = measure.interleave([partial(taking, seconds) for seconds in (0.01, 0.45, 9)], rounds=7)
+    assert samples == [[0.01] * 7, [0.45] * 3, [9]]
 
 
 def test_a_calls_memory_is_seen_even_where_it_was_freed_before():

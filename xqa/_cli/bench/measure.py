@@ -24,6 +24,7 @@ PEER_TOLERANCE = 0.1  # some round queries and weights to FP8; the table shows e
 NOISE = 0.05  # by which a contender's median may beat the probes' fastest samples
 MOST_COPIES = 256
 MOST_CPU_OPERATIONS = 20e9  # in a sample; a call with so many is not limited by where its cache is
+SECONDS_PER_ROUND = 0.2  # for each contender
 HOT_CALLS = 100
 CALLS_PER_GRAPH = 10
 
@@ -138,13 +139,19 @@ def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
 
 
 def interleave(timers: Sequence[Timer], rounds: int) -> list[list[float]]:
-    """Each timer's samples. Every round runs them all in a new order, so drift and neighbours treat them alike."""
+    """Each timer's samples, sorted. Every round has a new order, so drift and neighbours treat them alike.
+
+    A slow timer sits rounds out: on some processors a peer's call takes seconds.
+    """
     samples: list[list[float]] = [[] for _ in timers]
-    shuffler = random.Random(0)
-    for _ in range(rounds + 1):
+    shuffler, spent = random.Random(0), [0.0] * len(timers)
+    for number in range(rounds + 1):
         for index in shuffler.sample(range(len(timers)), len(timers)):
-            samples[index].append(timers[index]())
-    return [sorted(each[1:]) for each in samples]
+            if spent[index] <= number * SECONDS_PER_ROUND:
+                start = time.perf_counter()
+                samples[index].append(timers[index]())
+                spent[index] += time.perf_counter() - start
+    return [sorted(each[1:] or each) for each in samples]
 
 
 def least_seconds(inputs: Inputs, format: xqa.KVFormat, rates: dict[str, float]) -> tuple[float, float]:
@@ -179,7 +186,7 @@ def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, P
     for (row, _, given, format), times in zip(entrants, samples[len(probes) :], strict=True):
         reading, multiplying = least_seconds(given, format, rates)
         row.seconds, row.memory_bound = median(times), reading >= multiplying
-        row.spread = (times[-1 - rounds // 4] - times[rounds // 4]) / row.seconds
+        row.spread = (times[-1 - len(times) // 4] - times[len(times) // 4]) / row.seconds
         row.bytes_per_second = reading * rates[BANDWIDTH] / row.seconds
         row.floor_share = max(reading, multiplying) / row.seconds
         # Fewer rounds cannot tell noise apart, and the floor is that of a cold cache.
