@@ -67,6 +67,12 @@ int blocksFor(const PlanTarget& target, const KernelSpec& spec, const Runs& runs
   return static_cast<int>(std::clamp<Int64>(std::max(items, tiles / runs.shortest), 1, target.smCount));
 }
 
+bool hasPlainOutput(const Problem& problem) {
+  const TokenTensor& out = problem.out;
+  const Int64 bits = reinterpret_cast<Int64>(out.data) | out.requestStride | out.tokenStride | out.headStride;
+  return problem.outType == problem.type && out.channelStride == 2 && bits % 16 == 0;
+}
+
 void addMerge(const Problem& problem, const PlanTarget& target, Grid& grid) {
   const Schedule& schedule = grid.schedule;
   const Int64 quads = ceilDiv(schedule.slotRows * problem.valueDim, 4);
@@ -93,6 +99,7 @@ Grid gridFor(const Problem& problem, const PlanTarget& target, const KernelSpec&
   if (spec.shape.has(kScores)) schedule.rowTile = std::max(spec.shape.rows / problem.group, 1) * problem.group;
   schedule.fewestQueries = fewestQueries;
   schedule.mostQueries = mostQueries;
+  schedule.hasPlainOutput = hasPlainOutput(problem);
   const Int64 mostRows = Int64{problem.group} * (listsTokens(problem) ? 1 : mostQueries);
   schedule.slotRows = std::clamp<Int64>(mostRows, 1, schedule.rowTile);
 

@@ -148,6 +148,7 @@ KernelSpec attentionSpec(const AttentionShape& shape, XQAKernelType type, int ar
   if (spec.stages > kMaxStages || spec.sharedBytes() > defaults.blockBytes) {
     throw UnsupportedError(std::to_string(spec.stages) + " stages of this shape do not fit in shared memory");
   }
+  if (spec.usesWgmma() && spec.stages < 2) throw UnsupportedError("wgmma works on two stages at once");
   if (spec.tradesRegisters() && spec.blocksPerSM > 1) throw UnsupportedError("this shape needs an SM's every register");
   return spec;
 }

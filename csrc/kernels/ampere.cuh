@@ -50,7 +50,10 @@ XQA_INLINE void attendPiece(const AttentionParams& params, const Piece& piece, c
     if (keepsRecords()) run.recordSplit(params);
     return MmaAttention(params.problem, piece);
   };
-  streamPiece(params, piece, begin, [&](auto& attention, bool lost) { finishPiece(params, piece, attention, lost); });
+  streamPiece(params, piece, begin, [&](auto& attention, bool lost) {
+    attention.finish();
+    finishPiece(params, piece, attention, lost);
+  });
 }
 
 // A group that passes a row tile reads the tokens once for each.

@@ -10,7 +10,7 @@ constexpr int kTileTokens = 16;  // the grain of the schedule, of a copy and of 
 constexpr int kLoadBytes = 32;   // one ldmatrix reads this much of each of a tile's tokens
 constexpr int kMaxComputeWarps = 8;
 constexpr int kMaxStages = 16;
-constexpr int kLineBytes = 256, kRingsBytes = 1024, kStashBytes = 160;
+constexpr int kLineBytes = 256, kRingsBytes = 1024, kStashBytes = 160, kCrossingBytes = 144;
 
 enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend, kBlank };
 
@@ -134,10 +134,10 @@ struct Geometry {
     return isSliced() && warpRows() == 32 ? clamped(warpQueryChannels() - 112, 0, warpChannels(shape.keys)) / 16 : 0;
   }
   XQA_INLINE constexpr int parkedBytes() const { return computeWarps() * warpRows() * parkedSteps() * 32; }
-  // Where the slices add up their products, and on mma.sync hand back the weights.
+  // Where the slices add up their products, and hand back the weights.
   XQA_INLINE constexpr int exchangeBytes() const {
     if (!isSliced()) return 0;
-    return 4 * shape.rows * stageTiles() * kTileTokens * (usesWgmma() ? 2 * slices() : slices() + 1);
+    return 4 * shape.rows * (usesWgmma() ? stageTiles() * kTileTokens + 4 : teams * kTileTokens * (slices() + 1));
   }
 
   // For scores a warp sums spans of rows, and the spans of a group meet in shared memory.
@@ -146,14 +146,23 @@ struct Geometry {
     return shape.has(kScores) ? 4 * teams * shape.rows / spanRows() * kTileTokens : 0;
   }
 
-  // Outputs leave through scratch, `roundRows` at a time. The pitch avoids bank conflicts.
+  // A lone team with many outputs stores them from its registers, with 64 channels of each warp's rows in scratch.
+  XQA_INLINE constexpr bool storesFromRegisters() const {
+    if (teams > 1 || shape.values.isNarrow() || shape.has(kChannelScales)) return false;
+    return (isSliced() || usesWgmma()) && shape.values.dim % (64 * slices()) == 0;
+  }
+
+  // Other outputs leave through scratch, `roundRows` at a time. The pitch avoids bank conflicts.
   XQA_INLINE constexpr int outputPitch() const { return 4 * shape.values.dim + (usesWgmma() ? 32 : 16); }
   XQA_INLINE constexpr int roundRows() const {
     int rows = shape.rows;
     while (rows > 8 && rows * teams * outputPitch() > greater(36 * 1024, queryBytes())) rows /= 2;
     return rows;
   }
-  XQA_INLINE constexpr int scratchBytes() const { return roundRows() * teams * outputPitch(); }
+  XQA_INLINE constexpr int scratchBytes() const {
+    return greater(roundRows() * teams * outputPitch(),
+                   storesFromRegisters() ? shape.rows * (slices() * kCrossingBytes + 8) : 0);
+  }
 
   // Scratch overlays what is idle at the end of a piece: on the Ampere type the ring, and on the Hopper type, whose
   // producer runs ahead and keeps the ring full, the queries.

@@ -79,7 +79,6 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Sta
 // Returns whether the tile has a token that is needed.
 XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece,
                                     const HopperStage::PanelsOf<Values>& values, int firstToken) {
-  if (piece.tokens.allSee(firstToken, kTileTokens)) return true;
   const int token = firstToken + laneIndex() % kTileTokens;
   const unsigned needed = lanesWhere(piece.tokens.tokenAt<kOptions>(problem, piece.request, 0, token) != kNoToken);
   if (needed == kAllLanes) return true;
@@ -101,30 +100,38 @@ XQA_INLINE bool clearUnneededValues(const Problem& problem, const Piece& piece,
 
 XQA_INLINE void consumePiece(const AttentionParams& params, const Piece& piece, StageRing& stages) {
   Attention attention(params.problem, piece);
-  const int ownTile = kept(teamIndex() * Attention::kTiles);
+  const int ownTile = kTeams == 1 ? 0 : kept(teamIndex() * Attention::kTiles);
   const int endTile = piece.endTile;
-  bool lostTokens = false;
+  unsigned lostTokens = 0;
+  StageRing held = stages;  // wgmma is done with each stage a turn late
 
 #pragma unroll 1
   for (int first = piece.firstTile + ownTile; first - ownTile < endTile; first += kStageTiles) {
-    const unsigned lostTiles = stages.waitUntilFilled() >> ownTile;
+    unsigned lostTiles = stages.waitUntilFilled() >> ownTile & ((1 << Attention::kTiles) - 1);
     const HopperStage stage = HopperStage::at(stages.slot()).fromTile(ownTile);
-    if (first < endTile) {
+    if (kTeams == 1 || first < endTile) {
       int firstTokens[Attention::kTiles];
 #pragma unroll
       for (int tile = 0; tile < Attention::kTiles; ++tile) {
-        firstTokens[tile] = kMaxTokens;  // past every request's end
-        if (first + tile >= endTile) continue;
-        firstTokens[tile] = piece.tiles.firstPlace(first + tile);
-        const bool needed =
-            clearUnneededValues(params.problem, piece, stage.fromTile(tile).panels<Values>(), firstTokens[tile]);
-        lostTokens |= needed && (lostTiles >> tile & 1) != 0;
+        const bool exists = tile == 0 || first + tile < endTile;
+        firstTokens[tile] = exists ? piece.tiles.firstPlace(first + tile) : kMaxTokens;  // past every request's end
+        if (piece.tokens.allSee(firstTokens[tile], kTileTokens) || !exists) continue;
+        const auto values = stage.fromTile(tile).panels<Values>();
+        if (!clearUnneededValues(params.problem, piece, values, firstTokens[tile])) lostTiles &= ~(1 << tile);
       }
+      lostTokens |= lostTiles;
       attention.attend(stage, firstTokens);
     }
-    stages.release();
+    if constexpr (kUsesWgmma) {
+      if (first > piece.firstTile) held.release();
+      stages.advance();
+    } else {
+      stages.release();
+    }
   }
-  finishPiece(params, piece, attention, lostTokens);
+  attention.finish();
+  if (kUsesWgmma && piece.firstTile < endTile) held.release();
+  finishPiece(params, piece, attention, lostTokens != 0);
 }
 
 XQA_INLINE void awaitRings() { syncBarrier(11, kComputeThreads + kWarpSize); }
@@ -157,8 +164,8 @@ XQA_INLINE void consume(const AttentionParams& params) {
 
   StageRing stages;
   for (PieceRing pieces;; pieces.release()) {
-    // Nine warps have 168 registers each, too few to hold the piece as well.
-    Either<(kComputeWarps > 4), const Piece&, const Piece> piece = pieces.waitUntilFilled();
+    // Nine warps on mma.sync have 168 registers each, too few to hold the piece as well.
+    Either<(kComputeWarps > 4 && !kUsesWgmma), const Piece&, const Piece> piece = pieces.waitUntilFilled();
     if (piece.unit.rows == 0) break;
     consumePiece(params, piece, stages);
   }

@@ -96,10 +96,11 @@ class MmaAttention : MmaLogits {
 
   XQA_INLINE void finish() { values_.finish(); }
 
-  XQA_INLINE void store(const ScratchRows& scratch, bool faulty) const {
+  template <typename Results>
+  XQA_INLINE void store(const Results& results, bool faulty) const {
     if (!hasRows_) return;
-    if (SliceExchange::hasBlock()) softmax_.store(scratch, faulty);
-    values_.store(scratch);
+    if (SliceExchange::hasBlock()) softmax_.store(results, faulty);
+    values_.store(results);
   }
 
  private:

@@ -138,17 +138,12 @@ class WeightedValues {
     for (int i = 0; i < MmaLayout::kRows; ++i) rescale(i, factor);
   }
 
-  XQA_INLINE void store(const ScratchRows& scratch) const {
-    constexpr int kAdjacent = lesser(Order::kPairs, 2);
-#pragma unroll
-    for (int i = 0; i < MmaLayout::kRows; ++i) {
-      if (!scratch.holds(MmaLayout::row(i))) continue;
-#pragma unroll
-      for (int j = 0; j < kChannels; j += kAdjacent) {
-        const int word = j / Order::kPairs, channel = Order::channelOf(word / 2, word % 2) + j % Order::kPairs;
-        if (channel < kValueDim) scratch.store<kAdjacent>(MmaLayout::row(i), channel, &sums_[i][j]);
-      }
-    }
+  template <typename Results>
+  XQA_INLINE void store(const Results& results) const {
+    results.template storeSums<MmaLayout, lesser(Order::kPairs, 2)>(sums_, [](int j) -> int {
+      const int word = j / Order::kPairs;
+      return Order::channelOf(word / 2, word % 2) + j % Order::kPairs;
+    });
   }
 
  private:

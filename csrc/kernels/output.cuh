@@ -1,41 +1,13 @@
-// The end of a piece: the teams' results meet in scratch, and leave as output or as one partial result.
+// The end of a piece: its results leave as output or as one partial result. Those of several teams meet in scratch.
 #pragma once
 
-#include "kernels/partial.cuh"
+#include "kernels/results.cuh"
 #include "kernels/schedule.cuh"
-#include "kernels/tile.cuh"
 #include "kernels/widening.cuh"
 
 namespace xqa::detail {
 
-constexpr int kRoundRows = kGeometry.roundRows();
 constexpr int kRowQuads = kValueDim / 4;
-
-// One team's results for a round of the unit's rows, in the form that Partial::load reads.
-struct ScratchRows {
-  int team, firstRow;
-
-  XQA_INLINE bool holds(int row) const { return kRoundRows == kRowTile || (row & -kRoundRows) == firstRow; }
-
-  XQA_INLINE float* at(int row) const {
-    constexpr int kOffset = kGeometry.scratchOffset(), kPitch = kGeometry.outputPitch();
-    return &sharedAt<float>(kOffset + (team * kRoundRows + row - firstRow) * kPitch);
-  }
-
-  template <int kCount>
-  XQA_INLINE void store(int row, int channel, const float* values) const {
-    if constexpr (kCount == 1) {
-      at(row)[channel] = values[0];
-    } else {
-      *reinterpret_cast<float2*>(at(row) + channel) = {values[0], values[1]};
-    }
-  }
-
-  XQA_INLINE void storeTail(int row, float reference, float sum) const {
-    const float tail[] = {reference, sum};
-    if (holds(row)) store<2>(row, kValueDim, tail);
-  }
-};
 
 XQA_INLINE float4 valueFactors(const Problem& problem, int kvHead, int channel) {
   const auto of = [&](int offset) {
@@ -51,7 +23,7 @@ XQA_INLINE void combineTeams(const AttentionParams& params, const Piece& piece, 
   for (unsigned index = threadIdx.x; index < rows * kRowQuads; index += kComputeThreads) {
     const int row = firstRow + index / kRowQuads, channel = index % kRowQuads * 4;
     const auto fromTeam = [&](int team) {
-      return Partial::load(ScratchRows{team, firstRow}.at(row), kValueDim, channel);
+      return Partial::load(InScratch{team, firstRow}.at(row), kValueDim, channel);
     };
     Partial partial = fromTeam(0);
 #pragma unroll
@@ -66,15 +38,36 @@ XQA_INLINE void combineTeams(const AttentionParams& params, const Piece& piece, 
   }
 }
 
+// False if the output's form leaves it to `combineTeams`.
+template <typename Attention>
+XQA_INLINE bool storeFromRegisters(const AttentionParams& params, const Piece& piece, const Attention& attention,
+                                   bool lostTokens) {
+  const Schedule& schedule = params.schedule;
+  const float factor = valueFactors(params.problem, piece.unit.kvHead, 0).x;
+  if (piece.slot != kUnsplit) {
+    float* const slot = partialRow(schedule, kValueDim, piece.slot, 0);
+    attention.store(PartialRows<InSlot>{{slot, piece.unit.rows, factor}}, lostTokens);
+  } else if (schedule.hasPlainOutput && schedule.prefixResults.data == nullptr) {
+    attention.store(OutputRows{params.problem, piece.unit, factor}, lostTokens);
+  } else {
+    return false;
+  }
+  syncComputeWarps();
+  return true;
+}
+
 // Every computing warp must call this. `lostTokens`: the warp needed a token whose row is outside the cache.
 template <typename Attention>
-XQA_INLINE void finishPiece(const AttentionParams& params, const Piece& piece, Attention& attention, bool lostTokens) {
-  attention.finish();
+XQA_INLINE void finishPiece(const AttentionParams& params, const Piece& piece, const Attention& attention,
+                            bool lostTokens) {
   syncComputeWarps();  // scratch overlays what other warps may still be reading
+  if constexpr (kGeometry.storesFromRegisters()) {
+    if (storeFromRegisters(params, piece, attention, lostTokens)) return;
+  }
 #pragma unroll 1
   for (int first = 0; first < kRowTile; first += kRoundRows) {
     if (first >= piece.unit.rows) break;
-    attention.store({teamIndex(), first}, lostTokens);
+    attention.store(PartialRows<InScratch>{{teamIndex(), first}}, lostTokens);
     syncComputeWarps();
     combineTeams(params, piece, first);
     syncComputeWarps();

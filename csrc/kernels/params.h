@@ -55,6 +55,7 @@ struct Schedule {
   int fewestQueries, mostQueries;  // it serves the requests with so many new tokens
   bool answersEmpty;               // and writes the results of all of length 0
   bool isPlain;                    // nothing irregular, at most 32 requests, one unit for each KV head, no fixed parts
+  bool hasPlainOutput;             // of the queries' type, with contiguous channels and rows aligned to 16 bytes
 
   Cuts cuts;
   int maxParts, unitsPerRequest;  // fixed cuts: the most for any unit, and for any request that is cut

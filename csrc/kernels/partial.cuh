@@ -62,7 +62,18 @@ XQA_INLINE void storeOutput(const Problem& problem, Element queryType, char* to,
   }
 }
 
-// `whole` covers all of the row's tokens in this launch, so this is where the shared prefix and a sink join, once.
+// `whole` covers all of the row's tokens, so this is where a sink joins, once. Its values become the output's.
+XQA_INLINE void normalise(const Problem& problem, const Unit& unit, Row row, bool storesLse, Partial& whole) {
+  if (problem.sinks.data != nullptr) whole.absorb({{0, 0, 0, 0}, loadFloat(problem.sinks, 0, row.head) * kLog2E, 1});
+  whole.scaleValues(whole.sum == 0 ? 0 : __fdividef(1, whole.sum * problem.outScale.of()));
+  if (storesLse && problem.lse.data != nullptr) {
+    const float lse = whole.reference + __log2f(whole.sum);
+    *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) =
+        problem.mask.kind == Mask::Kind::kBias ? biasedFromBase2(lse) : lse * kLn2;
+  }
+}
+
+// `whole` covers all of the row's tokens in this launch, so this is where the shared prefix joins.
 XQA_INLINE void finishRow(const AttentionParams& params, Element type, const Unit& unit, int index, int channel,
                           Partial whole) {
   const Problem& problem = params.problem;
@@ -72,15 +83,8 @@ XQA_INLINE void finishRow(const AttentionParams& params, Element type, const Uni
     if (params.schedule.givesPrefixResults) return whole.store(prefix, problem.valueDim, channel);
     whole.absorb(Partial::load(prefix, problem.valueDim, channel));
   }
-  if (problem.sinks.data != nullptr) whole.absorb({{0, 0, 0, 0}, loadFloat(problem.sinks, 0, row.head) * kLog2E, 1});
-
-  whole.scaleValues(whole.sum == 0 ? 0 : __fdividef(1, whole.sum * problem.outScale.of()));
+  normalise(problem, unit, row, channel == 0, whole);
   storeOutput(problem, type, addressOf(problem.out, unit, row) + channel * problem.out.channelStride, whole.values);
-  if (channel == 0 && problem.lse.data != nullptr) {
-    const float lse = whole.reference + __log2f(whole.sum);
-    *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) =
-        problem.mask.kind == Mask::Kind::kBias ? biasedFromBase2(lse) : lse * kLn2;
-  }
 }
 
 }  // namespace xqa::detail

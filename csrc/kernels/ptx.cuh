@@ -120,6 +120,12 @@ XQA_INLINE void loadMatrices(unsigned (&to)[4], unsigned row) {
   }
 }
 
+XQA_INLINE void storeGlobal(void* to, const unsigned (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
 XQA_INLINE unsigned transposeMatrix(unsigned matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -91,9 +91,11 @@ XQA_INLINE void takeRegisters() {
 
 XQA_INLINE void wgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-XQA_INLINE void wgmmaCommitAndWait() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+XQA_INLINE void wgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kGroupsLeft>
+XQA_INLINE void wgmmaWait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
 // The compiler does not know that wgmma uses registers after it returns. This keeps their other uses on one side.
@@ -112,32 +114,40 @@ XQA_INLINE void pinRegisters(float (&matrix)[2][kColumns]) {
 #define XQA_REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define XQA_REGISTERS_64 \
   XQA_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define XQA_WGMMA(shape, operands, ...)                                                                    \
-  if constexpr (kType == Element::kFloat16) {                                                              \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands __VA_ARGS__ : "memory");   \
-  } else {                                                                                                 \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands __VA_ARGS__ : "memory"); \
+#define XQA_WGMMA_OF(form, lastOperand, operands, ...)                              \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " lastOperand                  \
+               ", 0;\n"                                                             \
+               "wgmma.mma_async.sync.aligned." form " " operands "; }" __VA_ARGS__, \
+               "r"(+adds)                                                           \
+               : "memory");
+#define XQA_WGMMA(shape, ...)                         \
+  if constexpr (kType == Element::kFloat16) {         \
+    XQA_WGMMA_OF(shape ".f32.f16.f16", __VA_ARGS__)   \
+  } else {                                            \
+    XQA_WGMMA_OF(shape ".f32.bf16.bf16", __VA_ARGS__) \
   }
 
-// c (64 x 32 or 64) += a (64 x 16) b', both in shared memory.
+// c (64 x 32 or 64) = a (64 x 16) b', both in shared memory; plus c if it `adds`.
 template <Element kType, int kColumns>
-XQA_INLINE void wgmma(float (&c)[2][kColumns], unsigned long long a, unsigned long long b) {
+XQA_INLINE void wgmma(float (&c)[2][kColumns], unsigned long long a, unsigned long long b, bool adds) {
   float *upper = c[0], *lower = c[1];
   if constexpr (kColumns == 8) {
-    XQA_WGMMA("m64n32k16", "{" XQA_REGISTERS_32 "}, %16, %17, 1, 1, 1, 0, 0;", : XQA_COLUMNS_32(0) : "l"(a), "l"(b))
+    XQA_WGMMA("m64n32k16", "%18", "{" XQA_REGISTERS_32 "}, %16, %17, adds, 1, 1, 0, 0", : XQA_COLUMNS_32(0) : "l"(a),
+              "l"(b))
   } else {
-    XQA_WGMMA("m64n64k16", "{" XQA_REGISTERS_64 "}, %32, %33, 1, 1, 1, 0, 0;", : XQA_COLUMNS_32(0),
+    XQA_WGMMA("m64n64k16", "%34", "{" XQA_REGISTERS_64 "}, %32, %33, adds, 1, 1, 0, 0", : XQA_COLUMNS_32(0),
               XQA_COLUMNS_32(8) : "l"(a), "l"(b))
   }
 }
 
-// c (64 x 64) += a (64 x 16) b, where b's 64 columns are contiguous in shared memory.
+// c (64 x 64) = a (64 x 16) b, where b's 64 columns are contiguous in shared memory; plus c if it `adds`.
 template <Element kType>
-XQA_INLINE void wgmmaTransposed(float* upper, float* lower, const unsigned (&a)[4], unsigned long long b) {
-  XQA_WGMMA("m64n64k16", "{" XQA_REGISTERS_64 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;", : XQA_COLUMNS_32(0),
+XQA_INLINE void wgmmaTransposed(float* upper, float* lower, const unsigned (&a)[4], unsigned long long b, bool adds) {
+  XQA_WGMMA("m64n64k16", "%37", "{" XQA_REGISTERS_64 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 1", : XQA_COLUMNS_32(0),
             XQA_COLUMNS_32(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 
+#undef XQA_WGMMA_OF
 #undef XQA_WGMMA
 #undef XQA_REGISTERS_64
 #undef XQA_REGISTERS_32

@@ -42,12 +42,13 @@ class OnlineSoftmax {
   }
 
   // A faulty warp's rows come out as NaN.
-  XQA_INLINE void store(const ScratchRows& scratch, bool faulty) const {
+  template <typename Results>
+  XQA_INLINE void store(const Results& results, bool faulty) const {
 #pragma unroll
     for (int i = 0; i < Layout::kRows; ++i) {
       const float sum = acrossRow(sums_[i], [](float a, float b) { return a + b; });
       const float reference = has(kBias) ? biasedToBase2(references_[i]) : references_[i];
-      if (Layout::token(0) == 0) scratch.storeTail(Layout::row(i), reference, faulty ? notANumber() : sum);
+      if (Layout::token(0) == 0) results.storeTail(Layout::row(i), reference, faulty ? notANumber() : sum);
     }
   }
 
