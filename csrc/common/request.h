@@ -100,29 +100,45 @@ XQA_INLINE int queryBoundary(const Problem& problem, int index) {
   return queryBoundary(problem, index, entry.saturated(), previous.saturated());
 }
 
-XQA_INLINE void loadPackedQueries(const Problem& problem, Request& request) {
-  const IndexArray& entries = problem.cuSeqlensQ;
-  const int index = request.index;
-  const StoredIndex stored[] = {entries.load(greater(index - 1, 0)), entries.load(index), entries.load(index + 1)};
-  const int begin = stored[1].saturated(), end = stored[2].saturated();
-  request.firstQuery = queryBoundary(problem, index, begin, stored[0].saturated());
+// What the index tensors hold for one request. Loading is apart from checking, so that several can be in flight.
+struct StoredRequest {
+  enum Field : int { kLength, kStart, kEarlierQuery, kFirstQuery, kEndQuery, kFields };
+  StoredIndex fields[kFields];
+
+  template <unsigned kEnabled>
+  XQA_INLINE static StoredRequest load(const Problem& problem, int index) {
+    StoredRequest stored{};
+    if ((kEnabled & kIrregular) == 0) {
+      stored.fields[kLength].low = reinterpret_cast<const int*>(problem.seqLens.data)[index];
+      return stored;
+    }
+    stored.fields[kLength] = problem.seqLens.loadIfAny(index);
+    stored.fields[kStart] = problem.seqStarts.loadIfAny(index);
+    if (problem.cuSeqlensQ.data == nullptr) return stored;
+    stored.fields[kEarlierQuery] = problem.cuSeqlensQ.load(greater(index - 1, 0));
+    stored.fields[kFirstQuery] = problem.cuSeqlensQ.load(index);
+    stored.fields[kEndQuery] = problem.cuSeqlensQ.load(index + 1);
+    return stored;
+  }
+
+  XQA_INLINE int at(Field field) const { return fields[field].saturated(); }
+};
+
+XQA_INLINE void checkPackedQueries(const Problem& problem, const StoredRequest& stored, Request& request) {
+  const int index = request.index, begin = stored.at(stored.kFirstQuery), end = stored.at(stored.kEndQuery);
+  request.firstQuery = queryBoundary(problem, index, begin, stored.at(stored.kEarlierQuery));
   request.qLen = greater(queryBoundary(problem, index + 1, end, begin) - request.firstQuery, 0);
   if (request.qLen > problem.maxQLen) request.fault = Fault::kQueryTooLong;
   if (begin != request.firstQuery || end != request.firstQuery + request.qLen) request.fault = Fault::kQueryRange;
 }
 
 // Whatever the index tensors hold, the result's queries and tokens lie inside their tensors.
-template <unsigned kEnabled = kAnyOption>
-XQA_INLINE Request loadRequest(const Problem& problem, int index) {
+template <unsigned kEnabled>
+XQA_INLINE Request checkedRequest(const Problem& problem, int index, const StoredRequest& stored) {
   constexpr bool kAny = (kEnabled & kIrregular) != 0;
   const Cache& cache = problem.cache;
-  const StoredIndex length = kAny ? problem.seqLens.loadIfAny(index)
-                                  : StoredIndex{reinterpret_cast<const int*>(problem.seqLens.data)[index], 0, false};
-  const StoredIndex start = kAny ? problem.seqStarts.loadIfAny(index) : StoredIndex{};
-  Request request{index, 0, problem.maxQLen, 0, 0, Fault::kNone};
-  if (kAny && problem.cuSeqlensQ.data != nullptr) loadPackedQueries(problem, request);
-  request.length = length.saturated();
-  request.start = start.saturated();
+  Request request{index, 0, problem.maxQLen, stored.at(stored.kStart), stored.at(stored.kLength), Fault::kNone};
+  if (kAny && problem.cuSeqlensQ.data != nullptr) checkPackedQueries(problem, stored, request);
 
   if (request.start < 0) request.fault = Fault::kStart;
   if (kAny && request.qLen > 0 && request.length > ropeLimit(problem)) request.fault = Fault::kPastRopeTable;
@@ -136,6 +152,11 @@ XQA_INLINE Request loadRequest(const Problem& problem, int index) {
   if (request.fault != Fault::kNone) request.start = request.length = 0;
   if (kAny) request.start = lesser(request.start, request.length);
   return request;
+}
+
+template <unsigned kEnabled = kAnyOption>
+XQA_INLINE Request loadRequest(const Problem& problem, int index) {
+  return checkedRequest<kEnabled>(problem, index, StoredRequest::load<kEnabled>(problem, index));
 }
 
 // Packed tokens from this one on belong to no request. They get zeros, and an lse of -inf.

@@ -158,6 +158,7 @@ std::string kernelNames(const Plan& plan) {
     if (kind == KernelKind::kMerge || kind == KernelKind::kBlank ||
         (kind == KernelKind::kAppend && plan.launches.size() > 1))
       continue;
+    if (kind != KernelKind::kAppend && plan.passes[launch.pass].schedule.firstRequest > 0) continue;  // a later wave
     names.append(names.empty() ? "" : " + ").append(launch.spec.name());
   }
   return names;

@@ -9,6 +9,7 @@ namespace xqa::detail {
 struct Grid {
   Schedule schedule;  // less its addresses
   int blocks;
+  int waves = 1;                    // each is a launch and its merge, for the next `schedule.requests`
   Int64 slots;                      // for partial results
   Int64 mergeColumns, mergeHeight;  // none if no unit can be cut
 };

@@ -190,16 +190,21 @@ class Planner {
     Grid grid = gridFor(problem, target_, spec, fewestQueries, mostQueries);
     grid.schedule.givesPrefixResults = span == Span::kSharedPrefix;
     grid.schedule.answersEmpty = span != Span::kSharedPrefix && fewestQueries == 1;
-    addLaunch(spec, grid.blocks, 1, spec.threads(), spec.sharedBytes());
-    if (grid.mergeColumns > 0)
-      addLaunch(mergeSpec(target_.arch), grid.mergeColumns, grid.mergeHeight, kMergeThreads, 0);
     if (spec.isHopper()) {
       const auto maps = tensorMapsFor(problem, spec);
       plan_.tensorMaps.assign(maps.begin(), maps.end());
     }
     const size_t splits = reserve(grid.schedule.cuts == Cuts::kEven ? grid.slots * Int64{sizeof(Split)} : 0);
     const size_t partials = reserve(grid.slots * grid.schedule.slotRows * partialPitch(problem.valueDim) * 4);
-    plan_.passes.push_back({span, grid.schedule, splits, partials});
+    for (int wave = 0; wave < grid.waves; ++wave) {
+      grid.schedule.followsOwnLaunch = !plan_.launches.empty();
+      addLaunch(spec, grid.blocks, 1, spec.threads(), spec.sharedBytes());
+      if (grid.mergeColumns > 0)
+        addLaunch(mergeSpec(target_.arch), grid.mergeColumns, grid.mergeHeight, kMergeThreads, 0);
+      plan_.passes.push_back({span, grid.schedule, splits, partials});
+      grid.schedule.firstRequest += grid.schedule.requests;
+      grid.schedule.answersEmpty = false;
+    }
   }
 
   const Problem& problem_;

@@ -25,7 +25,7 @@ struct Launch {
 // The tokens that an attention launch reads.
 enum class Span { kAll, kSharedPrefix, kAfterSharedPrefix };
 
-// An attention launch and its merge. A call has more than one for a shared prefix, and for a mixed batch.
+// An attention launch and its merge. A call has more than one for a shared prefix, a mixed batch, or waves.
 struct Pass {
   Span span;
   Schedule schedule;  // less its addresses, which lie in the workspace

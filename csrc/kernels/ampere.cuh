@@ -24,6 +24,7 @@ XQA_INLINE void streamPiece(const AttentionParams& params, const Piece& piece, B
   };
 
   // The cache takes longest to arrive, so it is asked for before anything else is done.
+  waitForPreviousKernel();
 #pragma unroll 1
   for (int slot = 0; slot < kStages; ++slot) fill(firstTile + slot * kTeams, slot);
   auto attention = begin();
@@ -71,12 +72,17 @@ XQA_INLINE void scorePiece(const AttentionParams& params, const Piece& piece) {
 }
 
 XQA_INLINE void runKernel(const AttentionParams& params) {
-  waitForPreviousKernel();
+  if (!params.schedule.followsOwnLaunch) waitForPreviousKernel();
   Run run(params);
-  if constexpr (has(kScores)) {
-    return run.forEachPiece(params, [&](const Piece& piece, const Run&) { scorePiece(params, piece); });
-  }
-  run.forEachPiece(params, [&](const Piece& piece, const Run& state) { attendPiece(params, piece, state); });
+  run.forEachPiece(params, [&](const Piece& piece, const Run& state) {
+    if constexpr (has(kScores)) {
+      scorePiece(params, piece);
+    } else {
+      attendPiece(params, piece, state);
+    }
+  });
+  waitForPreviousKernel();  // if there was no piece
+  if constexpr (has(kScores)) return;
   if (keepsRecords()) run.clearUnusedSlots(params);
   writeBlankRows(params);
 }

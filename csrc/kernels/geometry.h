@@ -10,6 +10,7 @@ constexpr int kTileTokens = 16;  // the grain of the schedule, of a copy and of 
 constexpr int kLoadBytes = 32;   // one ldmatrix reads this much of each of a tile's tokens
 constexpr int kMaxComputeWarps = 8;
 constexpr int kMaxStages = 16;
+constexpr int kStagedRequests = 256;
 constexpr int kLineBytes = 256, kRingsBytes = 1024, kStashBytes = 160, kCrossingBytes = 144;
 
 enum class KernelKind : int { kAmpere, kHopper, kMerge, kAppend, kBlank };
@@ -160,7 +161,7 @@ struct Geometry {
     return rows;
   }
   XQA_INLINE constexpr int scratchBytes() const {
-    return greater(roundRows() * teams * outputPitch(),
+    return greater(greater(roundRows() * teams * outputPitch(), 4 * StoredRequest::kFields * kStagedRequests),
                    storesFromRegisters() ? shape.rows * (slices() * kCrossingBytes + 8) : 0);
   }
 

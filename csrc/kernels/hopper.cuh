@@ -31,7 +31,10 @@ XQA_INLINE void copyTile(const Panels& panels, const TensorMap& map, int row, in
   }
 }
 
+// From here on the consumers may touch global memory, and overwrite the staged requests.
 XQA_INLINE void announce(const Piece& piece, PieceRing& pieces) {
+  waitForPreviousKernel();
+  __syncwarp();
   pieces.waitUntilDrained();
   if (electOne()) pieces.fill(piece, 0);
   pieces.advance();
@@ -48,6 +51,7 @@ XQA_INLINE void producePiece(const HopperParams& params, const Piece& piece, Sta
     if (exists) location = locate<kOptions>(cache, piece.request.index, piece.tiles.firstPlace(first + laneIndex()));
     const int ownRow = location.isInside(cache) ? location.row : kNoRow;
     const unsigned lostTiles = lanesWhere(exists && ownRow == kNoRow);
+    waitForPreviousKernel();
 
 #pragma unroll 1
     for (int lane = 0; lane < lesser(kWarpSize, piece.endTile - first); lane += kStageTiles) {
@@ -140,7 +144,7 @@ XQA_INLINE void produce(const HopperParams& hopper) {
   const AttentionParams& params = hopper.attention;
   prefetchTensorMap(hopper.keys);
   prefetchTensorMap(hopper.values);
-  waitForPreviousKernel();
+  if (!params.schedule.followsOwnLaunch) waitForPreviousKernel();
   Run run(params);
   awaitRings();
 
@@ -159,7 +163,7 @@ XQA_INLINE void consume(const AttentionParams& params) {
     StageRing::create();
     PieceRing::create();
   }
-  awaitRings();  // by when the producer has waited for the previous kernel
+  awaitRings();  // by when the lengths may be read
   if (Run::isLargeBatch(params)) Run::priceLargeBatch(params);
 
   StageRing stages;

@@ -11,7 +11,7 @@ struct LineTotals {
   unsigned cost, items;
 };
 
-// The blocks at work and their runs.
+// The blocks at work and their runs. A gang of siblings counts as one block.
 class Line {
  public:
   XQA_INLINE Line(const Schedule& schedule, LineTotals totals) {

@@ -30,14 +30,17 @@ struct Merger {
     const int column = blockIdx.x, height = gridDim.y, level = blockIdx.y;
     if (schedule.cuts == Cuts::kEven) {
       const Split split = loadAsWarp(schedule.splits[column]);
-      return {split, level * split.parts + column / 2 - split.first, height * split.parts};
+      return {split, level * split.parts + static_cast<int>(schedule.siblings.into(column / 2 - split.first)),
+              height * split.parts};
     }
-    const Request request = loadRequest(params.problem, column / schedule.unitsPerRequest);
+    const int index = schedule.firstRequest + column / schedule.unitsPerRequest;
+    if (index >= params.problem.batch) return {};
+    const Request request = loadRequest(params.problem, index);
     const Workload work = Workload::of(params, request, schedule.rowTile);
     const int unit = column % schedule.unitsPerRequest;
-    if (unit * work.parts >= work.items) return {};
-    return {{UnitTokens::at(params.problem, request, unit, schedule.rowTile).unit,
-             fixedSlot(schedule, request.index, unit, 0), work.parts},
+    if (schedule.siblings.into(unit) * work.parts >= work.items) return {};
+    return {{UnitTokens::at(params, request, unit, schedule.rowTile).unit, fixedSlot(schedule, request.index, unit, 0),
+             work.parts},
             level,
             height};
   }
@@ -55,7 +58,8 @@ XQA_INLINE Partial absorbParts(const AttentionParams& params, const Split& split
 #pragma unroll
     for (int i = 0; i < kPartsInFlight; ++i) {
       const int part = first + i * step;
-      const int slot = schedule.cuts == Cuts::kEven ? evenSlot(split.first + part, part == 0) : split.first + part;
+      const int block = split.first + part * schedule.siblings.value;
+      const int slot = schedule.cuts == Cuts::kEven ? evenSlot(block, part == 0) : split.first + part;
       if (part < split.parts) parts[i] = Partial::load(partialRow(schedule, valueDim, slot, row), valueDim, channel);
     }
 #pragma unroll

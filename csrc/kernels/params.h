@@ -39,7 +39,7 @@ XQA_INLINE constexpr int partialPitch(int valueDim) { return valueDim + 8; }
 constexpr int kMergeThreads = 128;
 constexpr int kPartsInFlight = 4;  // for each of them
 
-// How many of the grid's blocks are worth using, which only the device can tell. Runs are in tiles, and given as their
+// How many of the grid's gangs are worth using, which only the device can tell. Runs are in tiles, and given as their
 // reciprocals.
 struct Spread {
   float tilesPerCost;
@@ -52,11 +52,15 @@ struct Spread {
 // One attention launch, and its merge.
 struct Schedule {
   int rowTile;
-  int fewestQueries, mostQueries;  // it serves the requests with so many new tokens
-  bool answersEmpty;               // and writes the results of all of length 0
-  bool isPlain;                    // nothing irregular, at most 32 requests, one unit for each KV head, no fixed parts
-  bool hasPlainOutput;             // of the queries' type, with contiguous channels and rows aligned to 16 bytes
+  int fewestQueries, mostQueries;   // it serves the requests with so many new tokens
+  unsigned firstRequest, requests;  // among these, which with fixed cuts may be a wave of the batch
+  bool answersEmpty;                // and writes the results of all of length 0
+  bool isPlain;                     // nothing irregular, at most 32 requests, one unit for each KV head, no fixed parts
+  bool hasPlainOutput;              // of the queries' type, with contiguous channels and rows aligned to 16 bytes
+  bool followsOwnLaunch;            // which began when all earlier work had finished, and writes no index or mask
 
+  // So many row tiles that read the same tokens take one place on the line, and a gang of adjacent blocks one run.
+  Divisor siblings;
   Cuts cuts;
   int maxParts, unitsPerRequest;  // fixed cuts: the most for any unit, and for any request that is cut
   int costShift;                  // costs lose so many bits, so that their sum fits 31

@@ -77,7 +77,8 @@ XQA_INLINE void syncBarrier(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Under programmatic dependent launch a kernel starts early, and may touch global memory only after this.
+// Under programmatic dependent launch a kernel starts early, and may touch global memory only after this, unless
+// Schedule::followsOwnLaunch lets it read its indices. The next kernel starts no sooner.
 XQA_INLINE void waitForPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

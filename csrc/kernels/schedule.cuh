@@ -22,28 +22,68 @@ struct Piece {
 // Scores are sums over a group, so their units hold whole queries, and the host says how many rows that makes.
 XQA_INLINE int unitRows(const AttentionParams& params) { return has(kScores) ? params.schedule.rowTile : kRowTile; }
 
+// A batch of several rounds is priced, and then searched. For one trip to memory to serve both, its indices lie in
+// scratch until the run's first piece is found.
+class StagedRequests {
+ public:
+  XQA_INLINE static bool serve(const Problem& problem) { return problem.batch <= kStagedRequests; }
+
+  // Every computing thread must call this, and takes the requests that it will price.
+  XQA_INLINE static void load(const Problem& problem) {
+    constexpr int kTurns = kStagedRequests / kComputeThreads;
+    StoredRequest stored[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      stored[turn] =
+          StoredRequest::load<kOptions>(problem, lesser<int>(turn * kComputeThreads + threadIdx.x, problem.batch - 1));
+    }
+#pragma unroll
+    for (int k = 0; k < kTurns * kFields; ++k) {
+      field(k / kFields * kComputeThreads + threadIdx.x, k % kFields) =
+          stored[k / kFields].fields[k % kFields].saturated();
+    }
+  }
+
+  XQA_INLINE static StoredRequest at(int index) {
+    StoredRequest stored{};
+#pragma unroll
+    for (int i = 0; i < kFields; ++i) stored.fields[i].low = field(lesser(index, kStagedRequests - 1), i);
+    return stored;
+  }
+
+ private:
+  static constexpr int kFields = StoredRequest::kFields, kOffset = kGeometry.scratchOffset();
+  XQA_INLINE static int& field(int index, int which) { return (&sharedAt<int>(kOffset))[index * kFields + which]; }
+};
+
 class Run {
  public:
   // A small call's time is mostly latency, so a plain one finds its first piece with code that is compiled without the
   // rest, and lies ahead of it.
   XQA_INLINE explicit Run(const AttentionParams& params) {
-    if (params.schedule.isPlain) found_ = step<kOptions & ~kIrregular>(params, piece_);
+    if (params.schedule.isPlain) found_ = step<kOptions & ~kIrregular>(params, piece_, false);
   }
 
   // Calls `visit(piece, run)` with each piece and the run as it then stands.
   template <typename Visit>
   XQA_INLINE void forEachPiece(const AttentionParams& params, Visit visit) {
+    bool isStaged = false;
 #pragma unroll 1
     while (true) {
       if (kept<int>(found_)) {
+        if (!kIsHopper && isStaged) syncComputeWarps();  // the first copies overwrite them
+        isStaged = false;
         if (piece_.slot != kUnsplit) cursor_.usedSlots |= 1 << (piece_.slot & 1);
         const Run& run = stashed();
         visit(run.piece_, run);
         cursor_ = run.cursor_;
       }
       if (cursor_.request >= params.problem.batch) return;
-      if (cursor_.totals.items == kUnmeasured && isLargeBatch(params)) skipToRun(params);
-      found_ = step<kOptions>(params, piece_);
+      if (cursor_.totals.items == kUnmeasured && isLargeBatch(params)) {
+        skipToRun(params);
+        isStaged = StagedRequests::serve(params.problem);
+      }
+      found_ = step<kOptions>(params, piece_, isStaged);
     }
   }
 
@@ -52,12 +92,14 @@ class Run {
   // The computing warps price up to 32 groups of rounds between them, for `skipToRun`.
   XQA_INLINE static void priceLargeBatch(const AttentionParams& params) {
     const int size = groupSize(params);
+    const bool isStaged = StagedRequests::serve(params.problem);
+    if (isStaged) StagedRequests::load(params.problem);
 #pragma unroll 1
     for (int group = warpIndex(); group * size < params.problem.batch; group += kComputeWarps) {
       LineTotals own{};
 #pragma unroll 1
       for (int round = 0; round < size; round += kWarpSize) {
-        const Workload work = Priced::at(params, group * size + round + laneIndex()).work;
+        const Workload work = Priced::at(params, group * size + round + laneIndex(), isStaged).work;
         own = {own.cost + work.cost, own.items + work.items};
       }
       own = {sumOfLanes(own.cost), sumOfLanes(own.items)};
@@ -79,7 +121,8 @@ class Run {
       atStart += __popc(lanesWhere(tile == 0));
       beforeEnd += __popc(lanesWhere(tile < piece_.tiles.count));
     }
-    if (laneIndex() == 0) params.schedule.splits[piece_.slot] = {piece_.unit, atStart - 1, beforeEnd - atStart + 1};
+    const int firstBlock = blockIdx.x - (gangIndex(params) - atStart + 1) * params.schedule.siblings.value;
+    if (laneIndex() == 0) params.schedule.splits[piece_.slot] = {piece_.unit, firstBlock, beforeEnd - atStart + 1};
   }
 
   XQA_INLINE void clearUnusedSlots(const AttentionParams& params) const {
@@ -93,28 +136,36 @@ class Run {
     Workload work;
 
     template <unsigned kEnabled = kOptions>
-    XQA_INLINE static Priced at(const AttentionParams& params, int index) {
-      const int batch = params.problem.batch;
-      Request request = loadRequest<kEnabled>(params.problem, lesser(index, batch - 1));
-      if (index >= batch) request.length = 0;
+    XQA_INLINE static Priced at(const AttentionParams& params, int index, bool isStaged) {
+      const Problem& problem = params.problem;
+      const int inBatch = lesser(index, problem.batch - 1);
+      const StoredRequest stored =
+          isStaged ? StagedRequests::at(index) : StoredRequest::load<kEnabled>(problem, inBatch);
+      Request request = checkedRequest<kEnabled>(problem, inBatch, stored);
+      if (index >= problem.batch) request.length = 0;
       return {request, Workload::of<kEnabled>(params, request, unitRows(params))};
     }
   };
 
   XQA_INLINE static bool cutsEvenly(const AttentionParams& params) { return params.schedule.cuts == Cuts::kEven; }
 
+  XQA_INLINE static unsigned gangIndex(const AttentionParams& params) {
+    return params.schedule.siblings.into(blockIdx.x);
+  }
+
   // Looks at a round of 32 requests for the run's next item, and moves past it. False if that gives no piece.
   template <unsigned kEnabled>
-  XQA_INLINE bool step(const AttentionParams& params, Piece& piece) {
+  XQA_INLINE bool step(const AttentionParams& params, Piece& piece, bool isStaged) {
     constexpr bool kIsPlain = (kEnabled & kIrregular) == 0;
     const int round = cursor_.request & -kWarpSize;
-    const Priced own = Priced::at<kEnabled>(params, round + laneIndex());
+    const Priced own = Priced::at<kEnabled>(params, round + laneIndex(), isStaged);
     const unsigned end = cursor_.roundBegin + sumThroughLane(own.work.cost), roundEnd = shuffle(end, kWarpSize - 1);
     const bool isOnlyRound = kIsPlain || params.problem.batch <= kWarpSize;
     if (isOnlyRound) cursor_.totals = {roundEnd, sumOfLanes(own.work.items)};
     const Line line(params.schedule, cursor_.totals);
     // Worked out anew each time, so that it holds no register while a piece runs.
-    const float block = kept(blockIdx.x), runEnd = line.beginOf(block + 1);
+    const unsigned ownBlock = kept(blockIdx.x), gang = kIsPlain ? ownBlock : params.schedule.siblings.into(ownBlock);
+    const float block = gang, runEnd = line.beginOf(block + 1);
 
     const Stretch stretch{static_cast<float>(end - own.work.cost), static_cast<float>(end),
                           __int2float_ru(own.work.items)};
@@ -139,11 +190,12 @@ class Run {
     Request request{round + lane, 0, params.problem.maxQLen, 0, shuffle(own.request.length, lane), Fault::kNone};
     if constexpr (!kIsPlain) request = shuffled(own.request, lane);
     const unsigned parts = kIsPlain ? 1 : shuffle(own.work.parts, lane),
-                   unit = parts == 1 ? latest_.item : latest_.item / parts;
-    const UnitTokens found = UnitTokens::at<kEnabled>(params.problem, request, unit, unitRows(params));
+                   set = parts == 1 ? latest_.item : latest_.item / parts;
+    const unsigned unit = kIsPlain ? set : ownBlock + (set - gang) * params.schedule.siblings.value;
+    const UnitTokens found = UnitTokens::at<kEnabled>(params, request, unit, unitRows(params));
     piece = {request, found.unit, found.tokens, TileList::of(found.tokens), 0, 0, kUnsplit};
     piece.endTile = piece.tiles.count;
-    if (parts > 1) cutFixed(params.schedule, unit, parts, piece);
+    if (parts > 1) cutFixed(params.schedule, unit, latest_.item - set * parts, parts, piece);
     const bool isOwn = !cutsEvenly(params) || cutEvenly(line, shuffle(from, lane), shuffle(to, lane), piece);
     return lanes != 0 && isOwn;
   }
@@ -165,8 +217,8 @@ class Run {
     const LineTotals own = laneIndex() * size < params.problem.batch ? groupTotals(laneIndex()) : LineTotals{};
     const unsigned end = sumThroughLane(own.cost);
     cursor_.totals = {sumOfLanes(own.cost), sumOfLanes(own.items)};
-    const int skipped =
-        lesser(__popc(lanesWhere(end < Line(params.schedule, cursor_.totals).beginOf(blockIdx.x))), kWarpSize - 1);
+    const int skipped = lesser(
+        __popc(lanesWhere(end < Line(params.schedule, cursor_.totals).beginOf(gangIndex(params)))), kWarpSize - 1);
     cursor_.request = skipped * size;
     cursor_.roundBegin = shuffle(end - own.cost, skipped);
   }
@@ -193,8 +245,8 @@ class Run {
     return begin < tiles && end > 0;
   }
 
-  XQA_INLINE void cutFixed(const Schedule& schedule, int unit, int parts, Piece& piece) const {
-    const int part = latest_.item - unit * parts, partTiles = ceilDiv<unsigned>(piece.tiles.count, parts);
+  XQA_INLINE static void cutFixed(const Schedule& schedule, int unit, int part, int parts, Piece& piece) {
+    const int partTiles = ceilDiv<unsigned>(piece.tiles.count, parts);
     piece.firstTile = part * partTiles;
     piece.endTile = lesser(piece.firstTile + partTiles, piece.tiles.count);
     piece.slot = fixedSlot(schedule, piece.request.index, unit, part);

@@ -50,8 +50,10 @@ class WgmmaAttention {
     weigh(stage, firstPlaces, scores, factors);
     if constexpr (kSlices > 1) shareWeights(scores, factors);
 
+    // The branch keeps ptxas from moving the wait ahead of the softmax.
+    pinRegisters(scores);
+    if (anyLane(factors[0] != 1 || factors[1] != 1)) rescale(factors);
     awaitValues();
-    rescale(factors);
     packWeights(scores);
     values_ = values;
     ++turns_;
@@ -180,7 +182,7 @@ class WgmmaAttention {
   }
 
   XQA_INLINE void rescale(const float (&factors)[2]) {
-    if (!anyLane(factors[0] != 1 || factors[1] != 1)) return;
+    awaitValues();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll

@@ -33,13 +33,16 @@ struct UnitTokens {
   TokenSet tokens;
 
   template <unsigned kEnabled = kAnyOption>
-  XQA_INLINE static UnitTokens at(const Problem& problem, const Request& request, unsigned index, int rowTile) {
+  XQA_INLINE static UnitTokens at(const AttentionParams& params, const Request& request, unsigned index, int rowTile) {
+    const Problem& problem = params.problem;
     Unit unit{request.index, request.firstQuery, static_cast<int>(index), 0, request.qLen * problem.group};
     int firstQuery = 0, lastQuery = request.qLen - 1;
     const unsigned rowTiles = rowTilesOf<kEnabled>(problem, request.qLen, rowTile);
     if ((kEnabled & kIrregular) != 0 && rowTiles > 1) {
-      // A prefill's row tiles come first, last, second, last but one..., so that any few cost about the mean.
-      const unsigned turn = index % rowTiles, tile = turn % 2 == 0 ? turn / 2 : rowTiles - 1 - turn / 2;
+      // A prefill's sets of siblings come first, last, second, last but one..., so that any few cost about the mean.
+      const unsigned siblings = params.schedule.siblings.value, turn = params.schedule.siblings.into(index % rowTiles);
+      const unsigned passed = turn / 2 * siblings, sibling = index % rowTiles - turn * siblings;
+      const unsigned tile = (turn % 2 == 0 ? passed : rowTiles - siblings - passed) + sibling;
       int end = unit.rows;
       unit.kvHead = index / rowTiles;
       unit.firstRow = tile * rowTile;
@@ -76,8 +79,8 @@ struct TileList {
   }
 };
 
-// A request's work in one launch, as items: its units, or with fixed cuts their parts. Every unit is priced like the
-// middle query, so that a place on the line of work maps back to an item by division.
+// A request's work in one launch, as items: its sets of sibling units, or with fixed cuts their parts. Every unit is
+// priced like the middle query, so that a place on the line of work maps back to an item by division.
 struct Workload {
   int items, parts;  // `parts` for each unit
   unsigned cost;
@@ -97,8 +100,10 @@ struct Workload {
         clamped<int>(tiles / kMinFixedPart, 1, takesFixedCuts(request.qLen, problem.group) ? schedule.maxParts : 1);
 
     const bool served = request.qLen >= schedule.fewestQueries && request.qLen <= schedule.mostQueries;
-    if (!served || request.length == 0) return {0, 1, 0};
-    const unsigned units = rowTilesOf<kEnabled>(problem, request.qLen, rowTile) * problem.kvHeads;
+    const bool inWave = static_cast<unsigned>(request.index - schedule.firstRequest) < schedule.requests;
+    if (!served || !inWave || request.length == 0) return {0, 1, 0};
+    const unsigned units =
+        schedule.siblings.into(rowTilesOf<kEnabled>(problem, request.qLen, rowTile)) * problem.kvHeads;
     const unsigned cost = Int64{units} * (tiles + parts * kPieceOverhead) >> schedule.costShift;
     return {static_cast<int>(units) * parts, parts, greater(cost, 1U)};
   }
@@ -108,7 +113,7 @@ struct Workload {
 XQA_INLINE int evenSlot(int block, bool begins) { return 2 * block + (begins ? 1 : 0); }
 
 XQA_INLINE int fixedSlot(const Schedule& schedule, int request, int unit, int part) {
-  return (request * schedule.unitsPerRequest + unit) * schedule.maxParts + part;
+  return ((request - schedule.firstRequest) * schedule.unitsPerRequest + unit) * schedule.maxParts + part;
 }
 
 XQA_INLINE float* partialRow(const Schedule& schedule, int valueDim, int slot, int row) {

@@ -16,6 +16,9 @@ BF16 = torch.bfloat16
 KERNELS = [("ampere", "sm_80"), ("ampere", "sm_90"), ("hopper", "sm_90")]
 LLAMA = {"heads": 32, "kv_heads": 8}
 LATENT = {"kv_heads": 1, "dim": 576, "v_dim": 512}
+MLA_128 = {"heads": 128, "distinct": True, **LATENT}
+LATENT_ROWS = "bf16_d576_v512_rows64"
+WGMMA_KERNELS = [f"xqa_hopper_{LATENT_ROWS}", "xqa_hopper_bf16_d128_rows64"]
 
 LONG = {"seq_lens": [32768], **LLAMA}
 RAGGED = {"seq_lens": [65536] + [1024] * 31, **LLAMA}
@@ -186,6 +189,11 @@ def print_serving_calls(kernel):
     short = small[0].attention
     before = machine_code.instructions_before_first_copy(short["kernel"])
     print(f"  before the first copy: {short['round_trips_before_first_copy']} round trips, {before} instructions")
+    large, appending = (
+        each.attention for each in count(kernel, {"seq_lens": [64] * 256}, {**SHORT, "with_rope": True})
+    )
+    print(f"  with a batch of 256: {large['round_trips_before_first_copy']} round trips")
+    print(f"  after the append: {appending['round_trips_after_dependency']} round trips")
     for name, counts in zip(("padded", "prefill"), count(kernel, PADDED, PREFILL), strict=True):
         by_bytes, by_work = map(counts.busiest_over_mean, ("block_read_bytes", "block_warp_instructions"))
         print(f"  {name}: busiest {by_bytes:.3f} by bytes, {by_work:.3f} by instructions")
@@ -197,6 +205,23 @@ def print_serving_calls(kernel):
     for heads in (16, 128):
         (counts,) = count(kernel, {"seq_lens": [4096] * 8, "heads": heads, **LATENT})
         print(f"  mla-{heads}: {counts.blocks_at_work} blocks, {counts.bytes_read_per_kv_byte:.2f} x KV read")
+
+
+def print_latent_traffic(kernel):
+    batches = {"1 x 4k": [4096], "8 x 4k": [4096] * 8, "77 x 2k": [2048] * 77, "256 x 1k": [1024] * 256}
+    batches["ragged"] = [512 + 997 * index % 3072 for index in range(100)]
+    for name, lengths in batches.items():
+        (counts,) = count(kernel, {"seq_lens": lengths, **MLA_128})
+        print(f"  128 latent heads, {name}: {counts.dram_bytes_per_kv_byte:.3f} x KV from DRAM", flush=True)
+
+
+def print_machine_code():
+    for name in WGMMA_KERNELS:
+        turn = machine_code.wgmma_turn(name)
+        print(f"  {name}: a turn has {len(turn)} instructions, {machine_code.count('R2UR', turn)} R2UR")
+    for kind in ("ampere", "hopper"):
+        output, partial = map(len, machine_code.epilogues(f"xqa_{kind}_{LATENT_ROWS}"))
+        print(f"  {kind}, latent epilogue: {output} instructions for an output, {partial} for a partial result")
 
 
 def print_formats(kernel):
@@ -220,6 +245,9 @@ def main():
         print_large_calls(kernel)
         if "sm_90" in kernel:
             print_serving_calls(kernel)
+            print_latent_traffic(kernel)
+    print("machine code")
+    print_machine_code()
     print("formats")
     print_formats(("ampere", "sm_90"))
 

@@ -4,8 +4,10 @@ import functools
 import re
 import subprocess
 import tempfile
+from bisect import bisect
 from collections import deque
 from importlib.metadata import files
+from itertools import groupby
 
 from xqa import _C
 
@@ -71,3 +73,39 @@ def count(pattern, instructions):
 def instructions_before_first_copy(name):
     """In the order of the listing, whichever branches a call takes."""
     return Listing.of(name).find("LDGSTS|UTMALDG")[0]
+
+
+def wgmma_turn(name):
+    """A turn of the main loop, from its first product on, where no token is masked and no reference moves."""
+    listing = Listing.of(name)
+    first = listing.find("HGMMA")[0]
+    release = next(index for index in listing.find(r"SYNCS\.ARRIVE") if index > first)
+    return listing.way(first, release, first)
+
+
+def while_a_product_is_in_flight(instructions):
+    """They must begin with a product."""
+    groups = 0
+    for text in instructions:
+        if wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", text):
+            groups = min(groups, int(wait[1], 16))
+        elif re.search(r"HGMMA.*gsb0", text):
+            groups += 1
+        elif groups > 0:
+            yield text
+
+
+def epilogues(name):
+    """A warp's ways between the barriers that end a piece: with an output, and with a partial result."""
+    listing = Listing.of(name)
+    barriers = listing.find(r"\bBAR\.SYNC\S* 0x1,")
+    start = next(index for index in barriers if index > listing.find("HG?MMA")[-1])
+
+    turns = [index for index in listing.find(r"LDSM\S*\.MT") if index > start]
+    reciprocal = max(index for index in listing.find(r"MUFU\.RCP") if index < turns[0])
+    tail = max(index for index in listing.find(r"STS\.64") if index < reciprocal)
+    stores = [index for index in listing.find(r"\bSTG") if index > start]
+    rows = [index for index in stores if index > turns[0]][: len(turns)]
+    parts = max((list(run) for _, run in groupby(stores, lambda index: bisect(barriers, index))), key=len)
+    end = next(index for index in barriers if index > rows[-1])
+    return listing.way(start, tail, reciprocal, *rows, end), listing.way(start, *parts, end)

@@ -40,6 +40,19 @@ CASES = {
     "a prefill whose units are cut": {"seq_lens": (700,), "q_lens": 300, "heads": 1, "kv_heads": 1},
     "drafts beside a chunk": {"seq_lens": (300, 150, 40, 99), "q_lens": (3, 3, 40, 3), "dim": 128, "padding_tokens": 2},
     "64 latent rows, split": {"seq_lens": (37, 600), "heads": 128, **LATENT},
+    "three siblings, the last of them short": {"seq_lens": (400, 0, 90), "q_lens": 5, "heads": 64, "kv_heads": 2},
+    "sets of siblings in a prefill": {"seq_lens": (500, 70), "q_lens": (3, 1), "heads": 128, "kv_heads": 1},
+    "siblings with fixed cuts": {"seq_lens": (40, 1100), "heads": 96, "kv_heads": 1, "batch_invariant": True},
+    "siblings with lists": {"seq_lens": (300, 50), "q_lens": 2, "heads": 96, "kv_heads": 1, "listed": 200},
+    "fixed cuts, in waves on few SMs": {
+        **{"seq_lens": (1100,) + (0,) * 70 + (30, 2600, 0, 1100), "heads": 64, "kv_heads": 1, "dim": 128},
+        "batch_invariant": True,
+    },
+    "64 rows into an 8-bit output": {"seq_lens": (90, 20), "q_lens": 16, "fp8_out": True, "out_scale": "float"},
+    "64 latent rows with sinks and scales": {
+        **{"seq_lens": (40, 3), "heads": 60, "sinks": True, "kv_scales": "per_head", "fused": True, **LATENT}
+    },
+    "256 packed requests": {"seq_lens": (20, 0, 3, 40) * 64, "q_lens": (1, 0, 2, 1) * 64, "append": True},
     "latent rows that do not fill their tile": {"seq_lens": (300, 50), "q_lens": (1, 3), "heads": 16, **LATENT},
     "32 latent rows with a window": {"seq_lens": (400,), "heads": 32, "dtype": HALF, "window": 200, **LATENT},
     "64 latent rows over 8 bits": {"seq_lens": (200,), "heads": 64, "kv_dtype": FP8, **LATENT},

@@ -9,14 +9,14 @@ from support import Problem
 from support.formats import INT8_PER_TOKEN
 from support.isolation import run_isolated, simulated
 
+import xqa
 from xqa import _C
 from xqa._jit import toolchain
 
 SYNCHRONISATION = re.compile(
     r"\b("
     r"(?:__syncthreads|__syncwarp|sync[A-Z]\w+|fenceAsyncProxy|wgmmaFence|waitForPreviousKernel)\(\)"
-    r"|syncBarrier\(\d.*\)|waitForCopies<.*>\(\)|control\(\)\.\w+\[slot_\]\.wait\(.*\)"
-    r'|asm volatile\("wgmma\.wait_group.*\)'
+    r"|syncBarrier\(\d.*\)|(?:waitForCopies|wgmmaWait)<.*>\(\)|control\(\)\.\w+\[slot_\]\.wait\(.*\)"
     r");"
 )
 
@@ -31,17 +31,22 @@ APPEND_IN_TURNS = {
 }
 WGMMA = {"seq_lens": (37, 1000) + (8,) * 31, "q_lens": 8, "heads": 8, "kv_heads": 1, "append": True}
 FEW_REQUESTS = {**WGMMA, "seq_lens": (37, 100)}
+NO_PIECE = {"seq_lens": (0,), "append": True}
+NO_APPEND = {"seq_lens": (20,)}
+SCORES = {"seq_lens": (300, 20, 90), "heads": 128, "kv_heads": 1, "scores": True}
 
 # For each file's sites, the kernel type and the problems that need them. The likeliest comes first.
 PROBLEMS = {
     "append.cuh": ("ampere", [APPEND_IN_TURNS]),
+    "blank.cuh": ("ampere", [SCORES]),
+    "scores.cuh": ("ampere", [SCORES]),
     "merge.cuh": ("ampere", [MERGE_IN_TURNS]),
     "mma_attention.cuh": ("ampere", [SLICES]),
-    "hopper.cuh": ("hopper", [FEW_REQUESTS, WGMMA]),
+    "hopper.cuh": ("hopper", [FEW_REQUESTS, WGMMA, NO_PIECE, NO_APPEND]),
     "pipeline.cuh": ("hopper", [WGMMA]),
-    "ptx_hopper.cuh": ("hopper", [WGMMA]),
+    "results.cuh": ("ampere", [SLICES]),
     "wgmma_attention.cuh": ("hopper", [WGMMA, SLICES]),
-    "the rest": ("ampere", [DECODES, SLICES]),
+    "the rest": ("ampere", [DECODES, SLICES, NO_PIECE, SCORES]),
 }
 
 
@@ -57,7 +62,10 @@ def first_objection(sources, problems):
     _C.set_toolchain(toolchain.CUBIN_DIR, sources, toolchain.nvrtc_candidates(), toolchain._log)
     try:
         for fields in problems:
-            Problem(**fields).check("jit")
+            if fields.pop("scores", False):
+                Problem(**fields).check_scores("jit", xqa.index_scores)
+            else:
+                Problem(**fields).check("jit")
     except RuntimeError as error:
         return str(error)
     return None

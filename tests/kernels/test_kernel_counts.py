@@ -5,8 +5,11 @@ import re
 import counting
 import machine_code
 import pytest
+import torch
 from counting import BF16, KERNELS, LLAMA, SMALL_CALLS, count, further_tokens, instructions_per_token
+from support import Problem
 from support.formats import FP8, FP8_PER_TOKEN, NVFP4, Format
+from support.isolation import run_isolated, simulated
 
 from xqa import _C
 
@@ -57,6 +60,50 @@ def test_little_comes_before_the_first_copy(kernel):
     (counts,) = count(kernel, counting.SHORT)
     assert counts.attention["round_trips_before_first_copy"] <= 2
     assert machine_code.instructions_before_first_copy(counts.attention["kernel"]) <= 400
+
+
+@on_an_h100
+def test_batches_up_to_256_wait_on_memory_twice_before_the_first_copy(kernel):
+    packed = {"seq_lens": [20, 0, 0, 70] * 50, "q_lens": [1, 0, 0, 2] * 50}
+    for counts in count(kernel, {"seq_lens": [100] * 33}, {"seq_lens": [20] * 256}, packed, sms=16):
+        assert all(launch["round_trips_before_first_copy"] == 2 for launch in counts.named(kernel[0]))
+
+
+@on_an_h100
+def test_the_schedule_and_the_table_do_not_wait_for_the_append(kernel):
+    (counts,) = count(kernel, {"seq_lens": [1024], "with_rope": True})
+    assert counts.attention["round_trips"] == 4
+    assert counts.attention["round_trips_after_dependency"] == 2
+
+
+@on_an_h100
+def test_128_latent_heads_take_their_tokens_from_dram_once(kernel):
+    """Four SMs have 1.5 MiB of L2, which is 1,379 tokens."""
+    calls = ({"seq_lens": lens, **counting.MLA_128} for lens in ([1024] * 3, [1500, 40, 900]))
+    for counts in count(kernel, *calls, sms=4):
+        assert 1 <= counts.dram_bytes_per_kv_byte <= 1.15
+
+
+@pytest.mark.parametrize("name", counting.WGMMA_KERNELS)
+def test_the_softmax_runs_while_a_product_is_in_flight(name):
+    turn = machine_code.wgmma_turn(name)
+    overlapped = machine_code.while_a_product_is_in_flight(turn)
+    # ptxas may leave the last few exponentials until after the wait.
+    assert machine_code.count(r"MUFU\.EX2", overlapped) > 0.75 * machine_code.count(r"MUFU\.EX2", turn)
+
+
+def test_the_latent_wgmma_loop_is_short():
+    turn = machine_code.wgmma_turn(counting.WGMMA_KERNELS[0])
+    assert machine_code.count("HGMMA", turn) == 18 + 8
+    assert len(turn) <= 300
+    assert machine_code.count("R2UR", turn) <= 8
+
+
+@pytest.mark.parametrize("kind", ["ampere", "hopper"])
+def test_the_latent_epilogue_is_short(kind):
+    for way in machine_code.epilogues(f"xqa_{kind}_{counting.LATENT_ROWS}"):
+        assert machine_code.count("FMUL", way) >= 128  # a lane's share of the outputs
+        assert len(way) <= 500
 
 
 def test_append_waits_on_memory_three_times_at_most():
@@ -138,6 +185,25 @@ def test_token_scales_cost_few_instructions_and_no_further_bytes():
 def test_batch_invariance_still_splits_a_request(kernel):
     (counts,) = count(kernel, {"seq_lens": [16384], "batch_invariant": True})
     assert max(counts.attention["block_read_bytes"]) <= counts.kv_bytes / 15
+
+
+def test_batch_invariance_takes_scratch_by_the_device_and_not_by_the_batch():
+    sms, slots_of_a_unit, slot_bytes = 2, 64, 8 * (128 + 8) * 4
+    call = {"seq_lens": [32768] + [0] * 199, "q_lens": [0] + [1] * 198 + [100], "batch_invariant": True}
+    (counts,) = count(AMPERE_ON_AN_H100, call, sms=sms)
+    units = [launch["grid"][0] for launch in counts.named("merge")]
+    assert sum(units) >= 200 * 8
+    assert max(units) * slots_of_a_unit * slot_bytes <= sms * (4 << 20)
+
+
+def bits_of_a_batch():
+    lengths = (1100,) + (0,) * 60 + (2600, 1100)
+    return Problem(seq_lens=lengths, heads=64, kv_heads=1, dim=128, batch_invariant=True).run("jit")
+
+
+def test_waves_leave_the_bits_as_they_are():
+    in_waves, at_once = (run_isolated(bits_of_a_batch, env=simulated("--arch", "sm_90", "--sms", sms)) for sms in "19")
+    torch.testing.assert_close(in_waves, at_once, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("arch", _C.PRECOMPILED_ARCHS)
