@@ -1,7 +1,8 @@
 """Every private name of torch's that xqa uses, so that a new torch can break only this file."""
 
+import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -158,10 +159,9 @@ class Diversion:
 
     @contextmanager
     def on(self) -> Iterator[None]:
-        """The cache of graphs on disk does not compare keys, so it is given a tag. torch 2.6 has neither."""
-        config: Any = torch.compiler.config
-        tag = getattr(config, "cache_key_tag", None)
-        tagged = nullcontext() if tag is None else config.patch(cache_key_tag=tag.removesuffix(self._KEY) + self._KEY)
+        """The cache of graphs on disk does not compare keys, so it is given a tag."""
+        config = importlib.import_module("torch.compiler.config")  # torch 2.6 does not import it by itself
+        tagged = config.patch(cache_key_tag=config.cache_key_tag.removesuffix(self._KEY) + self._KEY)
         with torch._C._IncludeDispatchKeyGuard(self._key), tagged:
             yield
 
