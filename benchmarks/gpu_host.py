@@ -60,12 +60,15 @@ def main() -> None:
     attend = partial(xqa.decode_attention, q, kv, torch.full((8,), 1024, dtype=torch.int32), impl="jit")
     calls = {"Attending": attend, "Appending and attending": partial(attend, k=new, v=new)}
 
-    print("| Call | Launches | Host time (µs) |\n| --- | ---: | ---: |")
-    samples = interleave([timer_of([call] * CALLS) for call in calls.values()], ROUNDS)
-    for (name, call), seconds in zip(calls.items(), samples, strict=True):
+    counts = []
+    for call in calls.values():  # which also compiles its kernels before the timing
         launches.value = 0
         call()
-        print(f"| {name} | {launches.value} | {median(seconds) * 1e6:.1f} |")
+        counts.append(launches.value)
+    samples = interleave([timer_of([call] * CALLS) for call in calls.values()], ROUNDS)
+    print("| Call | Launches | Host time (µs) |\n| --- | ---: | ---: |")
+    for name, count, seconds in zip(calls, counts, samples, strict=True):
+        print(f"| {name} | {count} | {median(seconds) * 1e6:.1f} |")
     attending = {"attending": median(samples[0]) * 1e6}
     print(verdict("a GPU call's host side, us", attending, "at most", AIM_MICROSECONDS), file=sys.stderr)
 

@@ -196,7 +196,8 @@ def _formats(
             raise ValueError(f"{argument} must be {str(query).removeprefix('torch.')} or of 8 or 4 bits, not {given}")
         if format.is_narrow and (scales := scale_dtype or format.scale_dtype):
             try:
-                format = replace(format, scale_dtype=_dtype(scales) or scales, scale_group=group or format.scale_group)
+                found: Any = _dtype(scales) or scales  # an unknown name goes on, to be refused
+                format = replace(format, scale_dtype=found, scale_group=group or format.scale_group)
             except TypeError as error:
                 raise ValueError(f"token_{error}") from None
         formats.append(replace(format, rotary_dtype=query) if format.rotary_dtype in _SIXTEEN_BIT else format)
