@@ -1,6 +1,6 @@
 """The time of an XQACache's beam reorder, and of a step with and without a budget of an eighth.
 
-python benchmarks/transformers_cache_costs.py [--layer 32768 131072] [--whole 2048 4096 8192 16384] [--model NAME]
+python benchmarks/transformers_cache_costs.py [--layer 32768 131072] [--whole 8192 16384 32768] [--model NAME]
 
 A layer has 32 query heads and 8 KV heads of dim 128 in bf16, and its step appends, chooses and attends. A whole step
 is the model's forward pass in fp32. The states are random, the contenders take turns, and the median counts.
@@ -52,7 +52,7 @@ def compare_budget(name: str, config: Any, states: torch.Tensor, step: Callable[
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layer", type=int, nargs="*", default=[32768, 131072])
-    parser.add_argument("--whole", type=int, nargs="*", default=[2048, 4096, 8192, 16384])
+    parser.add_argument("--whole", type=int, nargs="*", default=[8192, 16384, 32768])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

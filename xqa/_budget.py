@@ -57,7 +57,8 @@ def choose_tokens(
     if summaries.shape[3] != q.shape[-1] + _PADDING or q.shape[-2] % summaries.shape[1]:
         raise ValueError(f"summaries {[*summaries.shape]} are not from summarize_keys for q {[*q.shape]}")
     is_single = q.dim() == 3
-    q, mask = (each[:, None] if is_single and each is not None else each for each in (q, mask))
+    if is_single:
+        q, mask = q[:, None], None if mask is None else mask[:, None]
     numbers = torch.arange(max(budget, summaries.shape[2], q.shape[1]), device=q.device)
     ends = seq_lens.view(-1, 1, 1, 1) - (numbers[: q.shape[1]].flip(0).view(-1, 1, 1) if causal else 0)
     starts = numbers[:1] if seq_starts is None else seq_starts.view(-1, 1, 1, 1)

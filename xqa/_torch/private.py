@@ -92,7 +92,7 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return [given.get(each.name) for each in declared if each.alias_info is not None and each.alias_info.is_write]
 
 
-def refuse_if_written(states: Tensor) -> None:
+def refuse_if_written(states: Any) -> None:
     """While a graph is traced. Dynamo knows of a write, but lets only a callback look."""
     if torch.compiler.is_dynamo_compiling():
         from torch._dynamo.comptime import comptime

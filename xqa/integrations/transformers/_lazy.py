@@ -48,7 +48,7 @@ class _LazyStates(Tensor):
         return pytree.tree_map_only(Tensor, args[0].wrap_view, result) if func.is_view else result
 
     def wrap_view(self, view: Tensor) -> Tensor:
-        layout = {"strides": view.stride(), "storage_offset": view.storage_offset()}
+        layout: dict[str, Any] = {"strides": view.stride(), "storage_offset": view.storage_offset()}
         with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
             states = make_wrapper_subclass(_LazyStates, view.shape, dtype=view.dtype, device=view.device, **layout)
         states.copy, states.root = view, self if self.root is None else self.root
@@ -110,7 +110,7 @@ def attend(q: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor | None = None
     """`xqa.decode_attention` over what a cache's `update` returned, with tokens counted from the first of `key`."""
     (source, first), (other, second) = _origin(key), _origin(value)
     if source is other and hasattr(source, "attend"):
-        out = source.attend(q, (first, second), seq_lens, options)  # type: ignore[attr-defined]
+        out = source.attend(q, (first, second), seq_lens, options)
         if out is not None:
             return out
     kv = xqa.KVLinearBuffer(dense(key), dense(value), layout="HND", single_use=True)

@@ -97,7 +97,7 @@ class XQACache(DynamicCache):
 
     def __copy__(self) -> "XQACache":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,8 +107,8 @@ class XQACache(DynamicCache):
         version = state.get("format_version")  # without one, the layers were pickled as objects
         if version not in (None, FORMAT_VERSION):
             raise ValueError(f"this cache was saved in format {version}, which needs a newer xqa")
-        vars(self).update(state, layers=[restored(each) if version else each for each in state["layers"]])
-        vars(self).pop("format_version", None)
+        self.__dict__.update(state, layers=[restored(each) if version else each for each in state["layers"]])
+        self.__dict__.pop("format_version", None)
 
 
 XQACache.__module__ = "xqa.integrations.transformers"

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .._lazy import PARTS, Part
 from .changes import Change, after_stock, all_or_nothing, plan_stock
+from .pool import Write
 from .reading import Stored
 from .rounding import ENOUGH_FOR_A_MEAN, FEWEST_FOR_A_MEAN, calibrate
 from .store import Settings, Snapshot, Store, empty_snapshot, kind_of, map_tensors
@@ -70,7 +71,7 @@ class InPlace(DynamicLayer):
     _peak: int = 0  # the most tokens that it has held since it last gave memory back
     _has_shrunk: bool = False  # then `capacity` no longer says how much it needs
     _calibration: dict[str, Tensor] | None = None  # of the store that it has left
-    _calibrates_at: int | None = None  # the length at which every row may have enough keys for a better one
+    _calibrates_at: Any = None  # the length at which every row may have enough keys for a better one
     _attention_mask: Tensor | None = None  # of the forward pass under way
 
     keys = _states("k")
@@ -152,7 +153,7 @@ class InPlace(DynamicLayer):
         return {name: state for name, state in vars(self).items() if name not in InPlace.__annotations__}
 
     def take_store(self, store: Store, start: int = 0) -> Store:
-        vars(self).update(_store=store, _start=start, _end=store.end, _tensors={}, _calibration=None)
+        self.__dict__.update(_store=store, _start=start, _end=store.end, _tensors={}, _calibration=None)
         return store
 
     def lend_store(self) -> Store:
@@ -224,7 +225,7 @@ class InPlace(DynamicLayer):
         self._note_length(lengths[0])
         like = {part: torch.cat([held[part][:, :, :0], new[part][:, :, :0]], dim=2) for part in held} or new
         settings, total = self._settings, lengths[0] + new["k"].shape[2]
-        shown = self._shown(new["k"], total) if settings.key_dtype else None
+        shown: Any = self._shown(new["k"], total) if settings.key_dtype else None
         snapshot = empty_snapshot(settings, like, shown)
         if settings.is_calibrated and total:
             keys = torch.cat([held["k"], new["k"]], dim=2) if held else new["k"]
@@ -251,10 +252,10 @@ class InPlace(DynamicLayer):
     def _note_length(self, tokens: int) -> bool:
         """Whether the layer now holds so few of the tokens that it had that it should give memory back."""
         self._peak = max(self._peak, self._end - self._start)
-        if 2 * (tokens + _LEAST_SPARE) >= self._peak:
-            return False
-        self._peak, self._has_shrunk = tokens, tokens > 0
-        return True
+        shrinks = 2 * (tokens + _LEAST_SPARE) < self._peak
+        self._peak = tokens if shrinks else self._peak
+        self._has_shrunk = tokens > 0 and (shrinks or self._has_shrunk)
+        return shrinks
 
     def _slots_for(self, tokens: int) -> int:
         """Growing by a thirty-second wastes little, and copies far less than attention reads."""
@@ -291,7 +292,8 @@ class InPlace(DynamicLayer):
             return self._plan_without_store("crop", *args, **kwargs)
         kept, _, state = self._as_stock(probe, probe, "crop", *args, **kwargs)
         start = self._start + int(kept.storage_offset())
-        end, writes = start + kept.shape[2], []
+        end = start + kept.shape[2]
+        writes: list[Write] = []
         if self._note_length(end - start) or end // store.pool.size < store.pool.first_own:
             store = self._new_store(store.snapshot(start, end), 0, store.pool.own is not None)
             start, end = 0, store.end
@@ -322,7 +324,7 @@ class InPlace(DynamicLayer):
         if like.device != store.like["k"].device:
             snapshot = map_tensors(lambda each: each.to(like.device), store.snapshot(self._start, self._end))
             self.take_store(self._new_store(snapshot, 0, store.pool.own is not None))
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def choose_rows(layers: list[Any], method: str, argument: Any) -> None:

@@ -35,7 +35,8 @@ class Pool:
     def holding(bits: Tensors, dtypes: Any, slots: int, block_size: int | None, shared_slots: int = 0) -> "Pool":
         """A pool that begins with these tokens. Given `shared_slots`, rows share their equal blocks if that pays."""
         (rows, _, length, _), size = bits["k"].shape, block_size or slots
-        full, common, table = length // size if shared_slots and block_size else 0, None, None
+        full, common = length // size if shared_slots and block_size else 0, None
+        table: Any = None
         if full and rows > 1:
             blocks = {name: _in_blocks(each[:, :, : full * size], full, size) for name, each in bits.items()}
             is_new = torch.ones(rows, full, dtype=torch.bool, device=bits["k"].device)
@@ -62,7 +63,7 @@ class Pool:
         k, v = (xqa.Encoded(self.tensors[x], self.tensors.get(f"{x}_token_scales")) for x in (keys, values))
         return xqa.KVFormat.cache(k, v, self.table, layout="HND")
 
-    def append(self, k: Tensor, v: Tensor, seq_lens: Tensor | None = None, slots: Tensor | None = None) -> None:
+    def append(self, k: Tensor, v: Tensor, seq_lens: Any = None, slots: Tensor | None = None) -> None:
         try:
             xqa.append_kv(self.kv, k, v if self.has_values else None, seq_lens, slots=slots)
         except ValueError:  # heads wider than the kernels take, which attention reads from a copy
@@ -77,10 +78,8 @@ class Pool:
     def _put(self, part: Part, index: Any, states: Tensor) -> None:
         data, scales = self.tensors[part], self.tensors.get(f"{part}_token_scales")
         if scales is not None:
-            states, new_scales, _ = xqa.KVFormat(data.dtype, scales.dtype, states.shape[-1] // scales.shape[3]).encode(
-                states
-            )
-            bits_of(scales)[index] = bits_of(new_scales)
+            encoded: Any = xqa.KVFormat(data.dtype, scales.dtype, states.shape[-1] // scales.shape[3]).encode(states)
+            states, bits_of(scales)[index] = encoded.data, bits_of(encoded.scales)
         bits_of(data)[index] = bits_of(states)
 
     def bits(self, name: str, start: int, end: int) -> Tensor:

@@ -19,8 +19,8 @@ class Stored:
 
     def __init__(self, layer: Any, store: Store, start: int, end: int, queries: int, unrounded: Any = None) -> None:
         self.layer, self.store, self.start, self.end, self.unrounded = layer, store, start, end, unrounded
-        self.reader, budget = store.readers, store.settings.budget
-        self.is_over_budget = budget is not None and end - start > budget and queries <= _MOST_DRAFTS
+        self.reader, self.budget = store.readers, store.settings.budget or 0
+        self.is_over_budget = 0 < self.budget < end - start and queries <= _MOST_DRAFTS
 
     @property
     def formats(self) -> tuple[xqa.KVFormat, ...] | None:
@@ -74,7 +74,7 @@ class Stored:
             return xqa.decode_attention(stored_q, caches[0], seq_lens, **options)
 
         options = options | {"sinks": None, "return_lse": True}
-        if len(caches) == 1:
+        if store.recent is None or len(caches) == 1:
             out, lse = xqa.decode_attention(stored_q, caches[0], seq_lens, **options)
         else:
             mask = options.pop("mask", None)
@@ -110,7 +110,7 @@ class Stored:
             store.missed_budget = False
         q = q if qv is None else torch.cat([qv, q] if parts[0] == "v" else [q, qv], dim=3)
         shown = {name: options[name] for name in ("seq_starts", "mask", "causal", "scale", "impl") if name in options}
-        return xqa.choose_tokens(q, store.summaries_up_to(self.end), seq_lens, store.settings.budget, **shown)
+        return xqa.choose_tokens(q, store.summaries_up_to(self.end, self.budget), seq_lens, self.budget, **shown)
 
 
 def _hidden(mask: Tensor) -> Any:

@@ -79,7 +79,7 @@ def _layer_of_version_0(stock: type, state: dict[str, Any], form: Any, tokens: _
     """Its four-bit tokens stay NVFP4. One whose keys kept their mean may be latent, so it stays uncalibrated."""
     is_latent = form.dtype is not None and not form.centred
     settings = Settings(form.capacity, form.block_size, form.dtype, form.dtype, None, is_latent, form.centred)
-    record = {"class": stock, "state": state, "settings": asdict(settings)}
+    record: dict[str, Any] = {"class": stock, "state": state, "settings": asdict(settings)}
     if tokens is not None:
         record["tokens"] = {"like": tokens.like, "bits": tokens.bits}
     if tokens is not None and tokens.mean is not None:

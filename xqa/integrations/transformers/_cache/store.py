@@ -52,6 +52,8 @@ class Store:
         self.pool = Pool(parts["tensors"], parts.get("table"))
         self.recent = Recent(parts["recent"], parts["first"], self.pool.slots) if "recent" in parts else None
         self.oldest = oldest  # of the tokens that `recent` holds
+        self.calibration: Any
+        self._query_scale: Tensor | None
         self._calibrate(parts.get("calibration"))
         self.summaries: Tensor | None = None  # of the leading blocks, made when a budget first needs them
         self.missed_budget = False
@@ -73,7 +75,7 @@ class Store:
             narrow = {"k": settings.key_dtype, "v": settings.value_dtype}.get(name, torch.float8_e4m3fn)
             dtypes[name] = narrow if each.dtype == torch.uint8 else each.dtype
         pool = Pool.holding(bits, dtypes, slots, settings.block_size, shared_slots)
-        parts = {name: snapshot[name] for name in ("like", "calibration") if name in snapshot}
+        parts: dict[str, Any] = {name: snapshot[name] for name in ("like", "calibration") if name in snapshot}
         parts |= {"tensors": pool.tensors, "table": pool.table, "marker": torch.empty(1, device="cpu")}
         store = Store(settings, parts, end)
         store.pool = pool
@@ -163,10 +165,10 @@ class Store:
                 self._query_scale = scale
         return q * scale
 
-    def summaries_up_to(self, end: int) -> Tensor:
+    def summaries_up_to(self, end: int, budget: int) -> Tensor:
         """Brought up to date only now and then, since the newest tokens are read anyway."""
         block, done = xqa.SUMMARY_BLOCK, 0 if self.summaries is None else self.summaries.shape[2]
-        if self.summaries is None or end - done * block >= max(self.settings.budget // 8, block):
+        if self.summaries is None or end - done * block >= max(budget // 8, block):
             parts = PARTS if self.settings.latent else PARTS[:1]
             keys = torch.cat([self.read_as_stored(part, done * block, end) for part in parts], dim=3)
             new = xqa.summarize_keys(keys).to(self.like["k"].dtype)
@@ -197,13 +199,13 @@ class Store:
             self._shift = -calibration["mean"].transpose(1, 2) * self._factor
 
 
-def empty_snapshot(settings: Settings, like: dict[Part, Tensor], shown: Tensor | None) -> Snapshot:
+def empty_snapshot(settings: Settings, like: dict[Part, Tensor], shown: Any) -> Snapshot:
     """Of a store for such states, of which those not `shown` are padding."""
     like = {part: states.new_empty(*states.shape[:2], 0, states.shape[3]) for part, states in like.items()}
     dtypes = [settings.key_dtype, settings.value_dtype]
 
     def no_tokens(dtypes: list[Any]) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for (part, states), dtype in zip(like.items(), dtypes, strict=True):
             if dtype is None or not states.shape[3]:
                 wide = states.dtype if settings.is_plain else torch.promote_types(like["k"].dtype, like["v"].dtype)
