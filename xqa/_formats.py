@@ -1,5 +1,6 @@
 """How keys or values are stored: the one definition of each format's tensors, bytes and name."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from xqa import _C
-from xqa._caches import KVBlockArray, KVLinearBuffer, Layout
-from xqa._dispatch.call import E8M0, FP4
+from xqa._caches import KVBlockArray, KVLinearBuffer, Layout, fields_of
+from xqa._dispatch.call import E8M0, FP4, channels_of
+from xqa._dispatch.execute import meta_reader
 from xqa._numbers import LARGEST, choose_scales, narrowed, widened, with_scales
 
 _E4M3 = torch.float8_e4m3fn
@@ -53,8 +55,10 @@ class KVFormat:
             raise TypeError(f"scale_dtype must be one of {_listed(_SCALE_TYPES)}, not {self.scale_dtype}")
         if self.scale_dtype is not None and not self.is_narrow:
             raise ValueError(f"scale_dtype goes with a dtype of 8 or 4 bits, not with {self.dtype}")
-        if self.scale_group is not None and (self.scale_dtype is None or self.scale_group < 1):
+        if self.scale_group is not None and (self.scale_dtype is None or operator.index(self.scale_group) < 1):
             raise ValueError(f"scale_group must be positive and needs a scale_dtype, but is {self.scale_group}")
+        if self.scales_last and not (self.scale_dtype and self.rotary_dtype):
+            raise ValueError("scales_last needs a scale_dtype and a rotary_dtype")
 
     @classmethod
     def of(cls, format: "KVFormat | torch.dtype | str") -> "KVFormat":
@@ -102,8 +106,11 @@ class KVFormat:
         sizes = [count * dtype.itemsize for count, dtype in parts.values()]
         if found != sum(sizes):
             raise ValueError(f"a record of {dim} channels takes {sum(sizes)} bytes in this format, not {found}")
-        pieces = records.view(torch.uint8).split(sizes, dim=-1)
-        return Encoded(**{name: piece.view(parts[name][1]) for name, piece in zip(parts, pieces, strict=True)})
+        pieces = zip(parts, records.view(torch.uint8).split(sizes, dim=-1), strict=True)
+        try:
+            return Encoded(**{name: piece.view(parts[name][1]) for name, piece in pieces})
+        except RuntimeError as error:
+            raise ValueError(f"each part of a record must be aligned to its dtype: {error}") from None
 
     def encode(self, vectors: Tensor) -> Encoded:
         """Rounds as appending does with a `k_scale` of 1."""
@@ -117,6 +124,8 @@ class KVFormat:
     @staticmethod
     def decode(data: Tensor, scales: Tensor | None = None, rotary: Tensor | None = None) -> Tensor:
         """The float32 vectors that these parts stand for, before `k_scale` or `v_scale`."""
+        if any(part is not None and part.dtype == torch.uint8 for part in (data, scales, rotary)):
+            raise TypeError("uint8 could hold FP8 or FP4, so view each part as the dtype that it holds")
         values = widened(data) if scales is None else with_scales(widened(data), scales)
         return values if rotary is None else torch.cat([values, rotary.float()], dim=-1)
 
@@ -138,16 +147,21 @@ class KVFormat:
         """
         if len(shape) != 4:
             raise ValueError(f"shape must be the keys' four sizes in layout {layout!r}, not {shape}")
-        device = block_table.device if device is None and block_table is not None else device
-        if not latent and not self.rotary_dtype:
-            stored = KVFormat.of(values or self).zeros(
-                *shape[:-1], shape[-1] if value_dim is None else value_dim, device=device
-            )
-            return self.cache(self.zeros(*shape, device=device), stored, block_table, layout=layout, **options)
-        if values is not None and KVFormat.of(values) != self:
+        is_latent = latent or self.rotary_dtype is not None
+        value_format = self if values is None else KVFormat.of(values)
+        if is_latent and value_format != self:
             raise ValueError("latent values are the leading channels of the keys, so they have no format of their own")
-        keys = self.zeros(*shape, device=device)
-        return self.cache(keys, self.latent_values(keys, value_dim), block_table, layout=layout, **options)
+
+        def zeros_on(device: Any) -> tuple[Encoded, Encoded]:
+            keys = self.zeros(*shape, device=device)
+            if is_latent:
+                return keys, self.latent_values(keys, value_dim)
+            return keys, value_format.zeros(*shape[:-1], shape[-1] if value_dim is None else value_dim, device=device)
+
+        if not torch.compiler.is_compiling():
+            _require_within_limits(self.cache(*zeros_on("meta"), layout=layout))
+        device = block_table.device if device is None and block_table is not None else device
+        return self.cache(*zeros_on(device), block_table, layout=layout, **options)
 
     def latent_values(self, keys: Encoded, value_dim: int | None = None) -> Encoded:
         """The first `value_dim` channels of `keys`, in place; by default all but those that are kept apart."""
@@ -167,10 +181,17 @@ class KVFormat:
         if values.rotary is not None:
             raise ValueError("only keys have rotary channels, but the values are in a format with a rotary_dtype")
         k, k_scales = (keys.data, keys.scales) if keys.rotary is None else (keys.rotary, None)
-        options |= {"layout": layout, "k_token_scales": k_scales, "v_token_scales": values.scales}
+        scales = {"k_token_scales": k_scales, "v_token_scales": values.scales}
         if block_table is None:
-            return KVLinearBuffer(k, values.data, **options)
-        return KVBlockArray(k, values.data, block_table, **options)
+            return KVLinearBuffer(k, values.data, layout=layout, **scales, **options)
+        return KVBlockArray(k, values.data, block_table, layout=layout, **scales, **options)
+
+
+def _require_within_limits(kv: KVLinearBuffer | KVBlockArray) -> None:
+    """Has the core check a call with no queries."""
+    dtype = next((x.dtype for x in (kv.k, kv.v) if x.itemsize > 1), torch.float16)
+    q = kv.k.new_empty(0, kv.k.shape[1 if kv.layout == "HND" else 2], channels_of(kv.k), dtype=dtype)
+    meta_reader.read(fields_of(kv, None) | {"q": q, "seq_lens": q.new_empty(0, dtype=torch.int32)}).check_arguments()
 
 
 def _listed(dtypes: tuple[torch.dtype | None, ...]) -> str:

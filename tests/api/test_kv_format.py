@@ -62,6 +62,17 @@ def test_deepseeks_token_is_656_bytes_of_values_scales_and_rotary_channels():
     [
         (lambda: KVFormat.of("fp9"), ValueError, "no format is named 'fp9'"),
         (lambda: KVFormat.of(torch.uint8), TypeError, "dtype must be one of"),
+        (lambda: KVFormat(torch.int8, FP8, 16.0), TypeError, "integer"),
+        (lambda: KVFormat(torch.int8, FP8, scales_last=True), ValueError, "scales_last needs"),
+        (lambda: KVFormat.decode(torch.zeros(2, dtype=torch.uint8)), TypeError, "uint8 could hold"),
+        (lambda: KVFormat.of("int8-scaled").view(torch.zeros(2, 34, dtype=torch.uint8), 30), ValueError, "aligned"),
+        (lambda: KVFormat.of("fp8").allocate(1, 1, 2**31, 512, layout="HND"), ValueError, "the limit is 1073741823"),
+        (lambda: KVFormat.of("bf16").allocate(1, 1, 1, 1024, layout="HND"), ValueError, "the limit is 576"),
+        (
+            lambda: KVFormat.of("fp8").allocate(1, 1, 1, 8, layout="HND", k_token_scales=None),
+            TypeError,
+            "k_token_scales",
+        ),
         (lambda: KVFormat.of(None), TypeError, "dtype must be one of"),
         (lambda: KVFormat(torch.int8, torch.float16), TypeError, "scale_dtype must be one of"),
         (lambda: KVFormat(torch.float16, torch.float32), ValueError, "scale_dtype goes with a dtype of 8 or 4 bits"),

@@ -30,6 +30,7 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
 
 
 reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
+meta_reader = _C.CallReader((Tensor,), None, inspect_tensor)  # DLPack takes milliseconds to refuse each meta tensor
 executor = _C.Executor(reader, private.current_raw_stream)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xqa import _C
 from xqa._attention import call_of
-from xqa._dispatch.execute import inspect_tensor
+from xqa._dispatch.execute import meta_reader
 from xqa._formats import Encoded, KVFormat
 from xqa._jit.model_config import LayerShape
 
@@ -23,7 +23,6 @@ _SIZES = ((1, 4), (256, 2048))
 _SLOTS = 2048 * _BLOCK_SIZE
 # Close enough to reach every row tile, whatever the number of heads, and then a prefill.
 _QUERY_LENGTHS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 4096)
-_reader = _C.CallReader((Tensor,), None, inspect_tensor)  # DLPack takes milliseconds to refuse each meta tensor
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -71,7 +70,7 @@ def calls_of(
             if draft_len and q_len <= draft_len + 1 and not {"non_causal", "lookahead"} & {*features}:
                 choices.append([{}, {"draft_mask": _empty(batch, q_len, q_len, dtype=torch.bool)}])
             for ending, *options in product(_endings(layer, q, blocks * _BLOCK_SIZE), *choices):
-                yield _reader.read(call_of(q, kv, seq_lens, reduce(or_, options, form)) | ending)
+                yield meta_reader.read(call_of(q, kv, seq_lens, reduce(or_, options, form)) | ending)
 
 
 def _endings(layer: LayerShape, q: Tensor, slots: int) -> Iterator[Options]:
