@@ -78,8 +78,8 @@ def test_the_schedule_and_the_table_do_not_wait_for_the_append(kernel):
 
 @on_an_h100
 def test_128_latent_heads_take_their_tokens_from_dram_once(kernel):
-    """Four SMs have 1.5 MiB of L2, which is 1,379 tokens."""
-    calls = ({"seq_lens": lens, **counting.MLA_128} for lens in ([1024] * 3, [1500, 40, 900]))
+    """Four SMs have 1.5 MiB of L2, which is 1,379 tokens. The queries of a piece weigh as much as 128 tokens."""
+    calls = ({"seq_lens": lens, **counting.MLA_128} for lens in ([2048] * 3, [2900, 40, 1500]))
     for counts in count(kernel, *calls, sms=4):
         assert 1 <= counts.dram_bytes_per_kv_byte <= 1.15
 
