@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from cache_keyword import using
-from test_transformers_histories import FP4, pickled, saved, shallow_copy
+from test_transformers_histories import FP4, IS_OLDEST, pickled, saved, shallow_copy
 from tiny_models import IDS, PADDED, assert_close, generate, step, tiny
 from transformers import AutoConfig, DynamicCache, DynamicLayer, LlamaConfig
 
@@ -288,6 +288,8 @@ def test_a_sliding_layer_lets_a_long_prompt_go():
 
 @pytest.mark.parametrize(("method", "arguments"), [("batch_select_indices", [torch.tensor([1])]), ("reset", [])])
 def test_storage_that_is_left_behind_is_freed(method, arguments, allocations):
+    if IS_OLDEST and method == "reset":
+        pytest.skip("this transformers zeroes a layer in place")
     cache = XQACache(CONFIG)
     cache.update(*states(2, 6), 0)
     getattr(cache, method)(*arguments)
@@ -417,6 +419,8 @@ V4 |= {"moe_intermediate_size": 8, "index_n_heads": 2, "index_head_dim": 16, "nu
 @pytest.mark.filterwarnings("ignore:xqa is leaving")
 @pytest.mark.parametrize(("architecture", "changes"), [("deepseek_v32", {"index_topk": 100}), ("deepseek_v4", V4)])
 def test_options_reach_a_compressed_layer_and_say_what_they_miss(architecture, changes):
+    if IS_OLDEST and architecture == "deepseek_v4":
+        pytest.skip("this transformers stores its keys in a way of their own, so the options are refused")
     model = tiny(architecture, **changes, initializer_range=0.1)
     with pytest.warns(UserWarning, match=r"block_size.* compressed or indexer states of layers \[0, 1\]"):
         assert error(model, 3, block_size=4) < 1e-5 < error(model, 3, block_size=4, dtype=torch.int8) < 0.05

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from transformers import AutoConfig, DynamicCache
+from transformers import AutoConfig, DynamicCache, __version__
 
 from xqa.integrations.transformers import XQACache
 from xqa.integrations.transformers._cache import prepare
 
+IS_OLDEST = __version__.startswith("5.17.")
 FP4 = torch.float4_e2m1fn_x2
 FORMS = [
     None,  # the default cache of an enabled model
@@ -188,4 +189,6 @@ def saved(cache):
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("layer", CONFIGS)
 def test_random_histories(layer, form, seed):
+    if IS_OLDEST and layer == "hybrid":
+        pytest.skip("this transformers cannot crop a hybrid layer that has no convolution states")
     History(CONFIGS[layer], form, seed).run(120)
