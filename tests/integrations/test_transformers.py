@@ -15,6 +15,7 @@ from tiny_models import (
     IDS,
     PADDED,
     SIZES,
+    SPARSE,
     assert_close,
     generate,
     needs_sparse_layers,
@@ -363,6 +364,25 @@ def test_a_latent_projection_that_is_more_than_a_matrix_still_runs(change, xqa_c
     enable(model)
     assert_close(generate(model, **PADDED), expected)
     assert ["qv" in call for call in xqa_calls] == [False, change != "global hook"] * 7
+
+
+@pytest.mark.parametrize("cache", ["linear", "paged"])
+def test_a_latent_without_rotary_channels(cache, xqa_calls):
+    """Every fourth layer of Mistral Large 4 has none, so its cache holds values of width 0."""
+    home = pytest.importorskip("transformers.models.mistral_large4.modeling_mistral_large4")
+    sizes = SIZES | SPARSE | {"num_hidden_layers": 4, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model("mistral_large4_text", **sizes, moe_intermediate_size=8)
+    model = home.MistralLarge4TextModel(config).eval()
+
+    @torch.no_grad()
+    def states(cache):
+        model(IDS, **using(cache))
+        return model(IDS[:, :1], **using(cache)).last_hidden_state
+
+    expected = states(DynamicCache(config=config))
+    enable(model)
+    assert_close(states(CACHES[cache](config)), expected)
+    assert ["qv" in call for call in xqa_calls] == [True, True, True, False]
 
 
 def test_a_latent_past_the_kernels_limit_is_expanded(xqa_calls):
