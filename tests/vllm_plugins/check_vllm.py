@@ -167,6 +167,14 @@ def test_sparse_deepseek_gives_transformers_tokens(engine, sparse_deepseek):
     assert_memory_is_as_vllm_believes(ours)
 
 
+def test_so_does_the_portable_class_which_vllm_compiles(engine, sparse_deepseek):
+    portable = {"architectures": ["DeepseekV3ForCausalLM"]}
+    traced = ASKED | {"VLLM_CPU_CI_ENV": "1"}  # by Dynamo alone: Inductor would take a minute more
+    ours = engine(traced, **sparse_deepseek, hf_overrides=portable, enforce_eager=False)
+    assert ours["compiled_graphs"] > 0
+    assert_sparse_as_in_transformers(ours, sparse_deepseek)
+
+
 def test_so_does_glm_with_shared_lists_and_little_room_for_scores(engine, tmp_path):
     glm = tiny_models.glm(tmp_path)
     ours = engine(ASKED, **glm, scores_mb=Fraction(1, 64))

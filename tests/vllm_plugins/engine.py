@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import stand_ins
+from torch._dynamo.utils import counters as torch_counters
 from vllm import LLM, SamplingParams, envs
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -119,5 +120,6 @@ def generate(settings, rounds):
         "cached_tokens": sum(output.num_cached_tokens for output in outputs),
         "drafted": counters.get("vllm:spec_decode_num_draft_tokens"),
         "accepted": counters.get("vllm:spec_decode_num_accepted_tokens"),
+        "compiled_graphs": torch_counters["stats"]["unique_graphs"],
         "is_freed": is_freed,
     }

@@ -25,7 +25,7 @@ class XQAMetadata:
     parts: list["XQAMetadata"] = field(default_factory=list)  # any decodes, then the long prefills, if there are some
 
     # In the words of vLLM's sparse layers all are decodes, for which no cache is expanded.
-    prefill, num_prefills = None, 0
+    prefill, shardq, num_prefills = None, None, 0
     decode = property(lambda self: self)
     num_decodes = property(lambda self: len(self.seq_lens))
     num_decode_tokens = property(lambda self: self.num_actual_tokens)

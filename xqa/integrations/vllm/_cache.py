@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -84,7 +84,7 @@ class LayerCache:
         """
         if self._kv is None or self._pool() is not pool:
             keys, values = self._keys_and_values(pool.detach(), *dims)  # views of `pool` itself could keep it alive
-            self._kv = KVFormat.cache(keys, values, self._no_table, layout="HND")
+            self._kv = cast(xqa.KVBlockArray, KVFormat.cache(keys, values, self._no_table, layout="HND"))
             self._pool = weakref.ref(pool, lambda _: setattr(self, "_kv", None))
         if self._has_layer_scales:
             self._kv.k_scale, self._kv.v_scale = scales

@@ -113,7 +113,7 @@ class XQASparseImpl(XQALatentImpl):
 
 class XQALatentBackend(BackendBase, mla.MLACommonBackend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(LATENT_FORMATS)
-    get_impl_cls = staticmethod(lambda: XQALatentImpl)
+    get_impl_cls: Any = staticmethod(lambda: XQALatentImpl)
     get_builder_cls: Any = staticmethod(lambda: XQALatentMetadataBuilder)
 
 

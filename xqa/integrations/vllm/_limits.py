@@ -8,6 +8,7 @@ log = init_logger("vllm.xqa")  # vLLM configures only the loggers under its own 
 
 # DeepSeek-V3's class is the portable one of all three. Other models pool their index keys, or have sinks.
 _SPARSE_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV3ForCausalLM")
+_SPARSE_DRAFTS = ("DeepseekV32MTPModel", "DeepSeekMTPModel")
 
 
 def refuse(what: str) -> NoReturn:
@@ -15,7 +16,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def refuse_other_sparse_models(config: Any) -> None:
-    if config.model_config.architecture not in _SPARSE_ARCHITECTURES:
+    if config.model_config.architecture not in _SPARSE_ARCHITECTURES + _SPARSE_DRAFTS:
         refuse(f"the sparse attention of {config.model_config.architecture}")
     if config.attention_config.hisparse_config is not None:
         refuse("HiSparse")
