@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     shapes.add_argument("--alibi", action="store_true", help="the calls pass alibi_slopes")
 
     timing = commands.add_parser("bench", help="time xqa beside its peers and the hardware's floor")
-    timing.set_defaults(command=lambda **options: bench.run(argparse.Namespace(**options)))
+    timing.set_defaults(command=bench.run)
     bench.add_arguments(timing)
 
     commands.add_parser("info", help="show devices, driver, NVRTC, kernels and cache").set_defaults(command=_info)

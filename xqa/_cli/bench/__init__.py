@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         option.add_argument(f"--{name.replace('_', '-')}", type=positive, metavar="N", help=text)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(**options: Any) -> None:
     from xqa._cli.bench.command import main  # here, so that the other commands do not pay for it
 
-    main(arguments)
+    main(argparse.Namespace(**options))

@@ -69,7 +69,7 @@ def gpu_aims(results: list[Result]) -> Iterator[Aim]:
     large = {name: row for name, row in rows.items() if row.seconds * row.floor_share > LARGE_SECONDS}
     shares = {name: row.floor_share for name, row in large.items() if row.memory_bound}
     yield "share of measured bandwidth on large calls", shares, "at least", 0.9
-    decodes = [result for result in results if not result.workload.is_prefill]
+    decodes = [result for result in results if "prefill" not in result.workload.features]
     for cache in report.variants_of(decodes):
         yield f"{cache}'s speed over the best peer", report.figures_of(decodes, cache, "over_best_peer"), "at least", 1
     over_xqa = report.speedups(named(results, "ragged"), ("xqa", "hnd"), (FLASHINFER_XQA,))

@@ -7,6 +7,7 @@ import platform
 import re
 from argparse import Namespace
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -63,10 +64,6 @@ def own_workloads(options: Namespace) -> list[Workload]:
     return workloads
 
 
-def grid_workloads(names: list[str]) -> list[Workload]:
-    return list(dict.fromkeys(each for name in names for each in GROUPS.get(name) or [WORKLOADS[name]]))
-
-
 def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dtype) -> list[contenders.Contender]:
     def caches(*default: str) -> list[str]:
         names = options.cache or default
@@ -76,9 +73,8 @@ def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dty
     kernel_types = options.kernel_type or (["auto", "ampere", "hopper"] if has_both else ["auto"])
     named = [kernel_type for kernel_type in kernel_types if kernel_type != "auto"]
     if options.sweep:
-        return [
-            each for cache in caches("hnd") for each in contenders.sweep_contenders(cache, dtype, named or ["auto"])
-        ]
+        pairs = product(caches("hnd"), named or ["auto"])
+        return [each for cache, kernel_type in pairs for each in contenders.swept(cache, dtype, kernel_type)]
 
     chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
     for cache in caches("hnd", "fp8"):
@@ -110,9 +106,10 @@ def require_floor(results: list[Result]) -> None:
                 raise RuntimeError(f"a contender beats the floor, so a probe is too slow or a cache was warm: {where}")
 
 
-def main(options: Namespace) -> list[Result]:
+def main(options: Namespace) -> None:
     device, own, threads = choose_device(options), own_workloads(options), options.threads or torch.get_num_threads()
-    grid = grid_workloads(options.workload or ([] if own else SWEPT_WORKLOADS if options.sweep else list(GROUPS)))
+    names = options.workload or ([] if own else SWEPT_WORKLOADS if options.sweep else GROUPS)
+    grid = list(dict.fromkeys(each for name in names for each in GROUPS.get(name) or [WORKLOADS[name]]))
     if device.type == "cuda" and not options.sweep:
         grid += [workload.times_batch(8) for workload in grid if not workload.hot]
     options.out.mkdir(parents=True, exist_ok=True)
@@ -147,4 +144,3 @@ def main(options: Namespace) -> list[Result]:
         except ImportError:
             print("No plot: pip install matplotlib")
     require_floor(results)
-    return results

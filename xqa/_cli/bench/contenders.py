@@ -1,7 +1,7 @@
 """What is timed: xqa on each cache, and the form that peers take too."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from xqa._cli.bench.workloads import Workload
 BLOCK_SIZE = 16
 SPIN_SECONDS = 0.02
 INDEXED_TOKENS = 2048
+USUAL = ("drafts", "prefill", "prefix")  # the features that most peers offer
 
 # Every combination of the ring's settings, each of which is a kernel to compile, and then each shortest run.
 RING = {"stages": (2, 3, 4, 6, 8), "tile_tokens": (16, 32, 64, 128), "blocks_per_sm": (1, 2)}
@@ -122,8 +123,8 @@ def is_deepseek(work: Workload) -> bool:
 
 def xqa_contender(cache: str, dtype: torch.dtype, impl: str = "auto") -> Contender:
     format = format_of(cache, dtype)
-    contender = Contender("xqa", cache, format, partial(prepare_xqa, cache=cache, impl=impl))
-    return replace(contender, enters=is_deepseek) if format.rotary_dtype else contender
+    enters = is_deepseek if format.rotary_dtype else lambda work: True
+    return Contender("xqa", cache, format, partial(prepare_xqa, cache=cache, impl=impl), enters)
 
 
 @contextmanager
@@ -145,11 +146,7 @@ def with_kernel(contender: Contender, kernel_type: str, **tuning: int) -> Conten
     )
 
 
-def sweep_contenders(cache: str, dtype: torch.dtype, kernel_types: Iterable[str]) -> list[Contender]:
-    """Each type as it ships, and then with each tuning, which only the JIT takes."""
+def swept(cache: str, dtype: torch.dtype, kernel_type: str) -> list[Contender]:
+    """As it ships, and then with each tuning, which only the JIT takes."""
     shipped, compiled = xqa_contender(cache, dtype), xqa_contender(cache, dtype, "jit")
-    return [
-        with_kernel(compiled if tuning else shipped, kernel_type, **tuning)
-        for kernel_type in kernel_types
-        for tuning in [{}, *TUNINGS]
-    ]
+    return [with_kernel(shipped, kernel_type), *(with_kernel(compiled, kernel_type, **each) for each in TUNINGS)]

@@ -123,6 +123,12 @@ class Inputs:
 
         return make() if self.workload.appends else self._once((self._cache_number, format, layout, block_size), make)
 
+    def ragged_table(self, table: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+        """Where each request begins in a list of the blocks in use, and that list."""
+        counts = (self.seq_lens + block_size - 1) // block_size
+        used = torch.arange(table.shape[1], device=self.device) < counts[:, None]
+        return pad(counts.cumsum(0), (1, 0)).int(), table[used]
+
     def error_of(self, out: Tensor, format: KVFormat) -> float:
         """The largest relative L2 error of any one token's head. Rows of padding may follow the tokens'."""
         work = self.workload

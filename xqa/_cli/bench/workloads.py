@@ -56,14 +56,12 @@ class Workload:
         return self.listed or self.shown
 
     @property
-    def is_prefill(self) -> bool:
-        return max(self.q_lens) > MOST_DRAFTS
-
-    @property
     def features(self) -> set[str]:
         """What a peer must offer to take part."""
         present = {
             "drafts": max(self.q_lens) > 1,
+            "prefill": max(self.q_lens) > MOST_DRAFTS,
+            "prefix": self.shared_prefix,
             "mixed": not isinstance(self.q_len, int),
             "latent": self.latent,
             "value_dim": self.out_dim != self.dim and not self.latent,

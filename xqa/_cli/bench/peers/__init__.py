@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -21,8 +22,8 @@ OPTIONAL: dict[str, dict[str, Callable[[ModuleType, torch.dtype], Iterator[Conte
     },
     "cuda": {
         "flashinfer.decode": flashinfer.contenders,
-        "flash_attn": flash.attention_2,
-        "flash_attn_interface": flash.attention_3,
+        "flash_attn": partial(flash.attention, 2),
+        "flash_attn_interface": partial(flash.attention, 3),
         "flash_mla": flash.mla,
     },
 }

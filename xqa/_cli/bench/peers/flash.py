@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from xqa import KVFormat
-from xqa._cli.bench.contenders import Contender, Prepared, format_of, is_deepseek, offering, only_for
+from xqa._cli.bench.contenders import USUAL, Contender, Prepared, format_of, is_deepseek, offering, only_for
 from xqa._cli.bench.inputs import Inputs
 
 
@@ -26,49 +26,36 @@ def prepare_linear(inputs: Inputs, *, module: ModuleType) -> Prepared:
     return Prepared(partial(module.flash_attn_with_kvcache, *arguments, cache_seqlens=inputs.seq_lens, causal=True))
 
 
-def attention(
-    module: ModuleType, dtype: torch.dtype, *, version: int, table_argument: str, features: tuple[str, ...]
-) -> Iterator[Contender]:
-    library, paged = f"FlashAttention {version}", partial(prepare_paged, module=module, table_argument=table_argument)
-    yield Contender(library, "paged", KVFormat(dtype), paged, offering(*features))
-    yield Contender(
-        library,
-        "linear",
-        KVFormat(dtype),
-        partial(prepare_linear, module=module),
-        lambda work: offering("drafts")(work) and len(work.alike_requests()) == 1,
-    )
+def attention(version: int, module: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+    library, wide, usual = f"FlashAttention {version}", KVFormat(dtype), offering(*USUAL)
+    table_argument, enters = ("block_table", usual) if version == 2 else ("page_table", offering(*USUAL, "mixed"))
+    paged = partial(prepare_paged, module=module, table_argument=table_argument)
+    yield Contender(library, "paged", wide, paged, enters)
+    linear = partial(prepare_linear, module=module)
+    yield Contender(library, "linear", wide, linear, lambda work: usual(work) and len(work.alike_requests()) == 1)
 
 
-attention_2 = partial(attention, version=2, table_argument="block_table", features=("drafts",))
-attention_3 = partial(attention, version=3, table_argument="page_table", features=("drafts", "mixed"))
-
-
-def prepare_mla(inputs: Inputs, *, module: ModuleType) -> Prepared:
+def prepare_mla(inputs: Inputs, *, module: ModuleType, packed: KVFormat | None = None) -> Prepared:
     """Scheduled beforehand, as it is once per engine step. Later versions do that in the first call."""
-    work, kv = inputs.workload, inputs.paged(inputs.wide, "NHD", 64)
-    schedule = module.get_mla_metadata(inputs.seq_lens, work.q_lens[0] * work.heads // work.kv_heads, work.kv_heads)
-    arguments = (inputs.queries(), kv.k, kv.block_table, inputs.seq_lens, work.out_dim, *schedule)
-    call = partial(module.flash_mla_with_kvcache, *arguments, causal=True)
-    call()
-    return Prepared(call, lambda out_and_lse: out_and_lse[0])
-
-
-def prepare_sparse_mla(inputs: Inputs, *, module: ModuleType, format: KVFormat) -> Prepared:
-    """It takes the pool's bytes, and tokens by their place in the pool."""
-    work, kv, tokens = inputs.workload, inputs.paged(format, "NHD", 64), inputs.token_lists()
-    pool = kv.v.as_strided((*kv.v.shape[:-1], work.token_bytes(format)), kv.v.stride())
-    places = kv.block_table.gather(1, tokens.long() // 64) * 64 + tokens % 64
-    schedule = module.get_mla_metadata(inputs.seq_lens, work.heads, work.kv_heads, work.heads, True, work.listed)
+    work, kv = inputs.workload, inputs.paged(packed or inputs.wide, "NHD", 64)
+    sizes: list[Any] = [work.rows, work.kv_heads]
+    pool, options = kv.k, dict[str, Any](causal=True)
+    if packed:  # it takes the pool's bytes, and tokens by their place in the pool
+        pool = kv.v.as_strided((*kv.v.shape[:-1], work.token_bytes(packed)), kv.v.stride())
+        tokens = inputs.token_lists()
+        places = kv.block_table.gather(1, tokens.long() // 64) * 64 + tokens % 64
+        options = {"is_fp8_kvcache": True, "indices": places[:, None]}
+        sizes += [work.heads, True, work.listed]
+    schedule = module.get_mla_metadata(inputs.seq_lens, *sizes)
     arguments = (inputs.queries(), pool, kv.block_table, inputs.seq_lens, work.out_dim, *schedule)
-    call = partial(module.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=places[:, None])
+    call = partial(module.flash_mla_with_kvcache, *arguments, **options)
     call()
     return Prepared(call, lambda out_and_lse: out_and_lse[0])
 
 
 def mla(module: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     dense = partial(prepare_mla, module=module)
-    yield Contender("FlashMLA", "blocks of 64", KVFormat(dtype), dense, only_for("latent", "drafts"))
+    yield Contender("FlashMLA", "blocks of 64", KVFormat(dtype), dense, only_for("latent", *USUAL))
     packed = format_of("deepseek", dtype)
-    sparse, is_listed = partial(prepare_sparse_mla, module=module, format=packed), only_for("listed", "latent")
+    sparse, is_listed = partial(prepare_mla, module=module, packed=packed), only_for("listed", "latent")
     yield Contender("FlashMLA", "656-byte tokens", packed, sparse, lambda work: is_listed(work) and is_deepseek(work))

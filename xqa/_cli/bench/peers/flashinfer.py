@@ -11,7 +11,6 @@ from torch import Tensor
 from xqa import KVFormat
 from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering
 from xqa._cli.bench.inputs import FP8, Inputs, scale_of
-from xqa._cli.bench.workloads import Workload
 
 FLASHINFER_XQA = "FlashInfer XQA"
 
@@ -39,31 +38,18 @@ def prepare_xqa(inputs: Inputs, *, decode: ModuleType, block_size: int, format: 
 def prepare_batch(inputs: Inputs, *, decode: ModuleType, format: KVFormat, tensor_cores: bool) -> Prepared:
     """Planned beforehand, as it is once per engine step."""
     work, kv = inputs.workload, inputs.paged(format, "HND", BLOCK_SIZE)
-    counts = (inputs.seq_lens + BLOCK_SIZE - 1) // BLOCK_SIZE
     wrapper = decode.BatchDecodeWithPagedKVCacheWrapper(
         workspace(inputs.device, "batch"), "HND", use_tensor_cores=tensor_cores
     )
-    wrapper.plan(
-        torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(),
-        kv.block_table[torch.arange(kv.block_table.shape[1], device=inputs.device) < counts[:, None]],
-        (inputs.seq_lens - 1) % BLOCK_SIZE + 1,
-        work.heads,
-        work.kv_heads,
-        work.dim,
-        BLOCK_SIZE,
-        q_data_type=inputs.dtype,
-        kv_data_type=format.dtype,
-        q_len_per_req=work.q_len,
-    )
+    blocks = *inputs.ragged_table(kv.block_table, BLOCK_SIZE), (inputs.seq_lens - 1) % BLOCK_SIZE + 1
+    sizes = work.heads, work.kv_heads, work.dim, BLOCK_SIZE
+    wrapper.plan(*blocks, *sizes, q_data_type=inputs.dtype, kv_data_type=format.dtype, q_len_per_req=work.q_len)
     scales = {"k_scale": scale_of(format), "v_scale": scale_of(format)} if format == FP8 else {}
     return Prepared(partial(wrapper.run, inputs.q, (kv.k, kv.v), **scales))
 
 
-def is_decode(work: Workload) -> bool:
-    return offering("drafts")(work) and not work.is_prefill
-
-
 def contenders(decode: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+    is_decode = offering("drafts", "prefix")
     for format, suffix in [(KVFormat(dtype), ""), (FP8, " FP8")]:
         for block_size in (16, 128):
             paged = partial(prepare_xqa, decode=decode, format=format, block_size=block_size)

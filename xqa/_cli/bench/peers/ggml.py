@@ -14,7 +14,6 @@ from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, offering
 from xqa._cli.bench.inputs import INT8
 from xqa._cli.bench.peers import sdpa
-from xqa._cli.bench.workloads import Workload
 
 TYPES = {"F16": KVFormat(torch.float16), "BF16": KVFormat(torch.bfloat16), "F32": KVFormat(torch.float32), "Q8_0": INT8}
 HEADERS_BYTES = 1 << 20  # of a context, for its tensors' headers and its graph
@@ -82,16 +81,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, ggml: ModuleType, type_name: s
     return Prepared(planned.call, result)
 
 
-def enters(work: Workload, *, fused: bool) -> bool:
-    """It has no blocks to share a prefix in, and a prefill's products would hold all of its logits."""
-    offered = offering("drafts", "mixed", "latent", "value_dim")(work)
-    return offered and not work.shared_prefix and (fused or not work.is_prefill)
-
-
 def contenders(ggml: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+    """It has no blocks to share a prefix in, and a prefill's products would hold all of its logits."""
     wide = dtype == torch.float32
     graphs = [(False, name) for name in (["F32"] if wide else ["BF16", "F16"])]
     for fused, type_name in [*graphs, (True, "F32" if wide else "F16"), (True, "Q8_0")]:
         variant = f"{'flash_attn_ext' if fused else 'two products'}, {type_name}"
         prepare = partial(sdpa.prepare, form=partial(attention, ggml=ggml, type_name=type_name, fused=fused))
-        yield Contender("ggml", variant, TYPES[type_name], prepare, partial(enters, fused=fused))
+        enters = offering("drafts", "mixed", "latent", "value_dim", *["prefill"] * fused)
+        yield Contender("ggml", variant, TYPES[type_name], prepare, enters)

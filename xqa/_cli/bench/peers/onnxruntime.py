@@ -13,7 +13,6 @@ from xqa import KVFormat
 from xqa._cli.bench.contenders import Contender, Prepared, offering, with_own_threads
 from xqa._cli.bench.inputs import INT8, scale_of
 from xqa._cli.bench.peers import sdpa
-from xqa._cli.bench.workloads import Workload
 
 INPUTS = ["query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"]
 OUTPUTS = ["output", "present_key", "present_value"]
@@ -71,12 +70,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVFor
     return sdpa.one_after_another([one_call(*part, ort=ort, format=format) for part in parts])
 
 
-def enters(work: Workload) -> bool:
-    """It has no blocks to share a prefix in."""
-    return offering("drafts", "mixed")(work) and not work.shared_prefix
-
-
 def contenders(ort: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+    enters = offering("drafts", "prefill", "mixed")  # it has no blocks to share a prefix in
     formats = {"fp32": KVFormat(torch.float32), "INT8": INT8}
     if dtype != torch.float32:
         formats["fp16"] = KVFormat(torch.float16)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xqa import KVFormat
-from xqa._cli.bench.contenders import Contender, Prepared, offering, with_own_threads
+from xqa._cli.bench.contenders import USUAL, Contender, Prepared, offering, with_own_threads
 from xqa._cli.bench.inputs import INT8, Inputs
 
 BLOCK_SIZE = 32  # the only one that it takes
@@ -86,9 +86,8 @@ def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: KVForm
     indices = [torch.zeros_like(counting[1:]), counting * BLOCK_SIZE, counting[:-1], counting]
     request_of(filler, [k, k, v], indices, BLOCK_SIZE).infer()
 
-    past, counts = inputs.seq_lens - inputs.cu_seqlens_q.diff(), (inputs.seq_lens + BLOCK_SIZE - 1) // BLOCK_SIZE
-    used = kv.block_table[torch.arange(kv.block_table.shape[1]) < counts[:, None]]
-    indices = [past, inputs.cu_seqlens_q, used, torch.nn.functional.pad(counts.cumsum(0), (1, 0))]
+    starts, used = inputs.ragged_table(kv.block_table, BLOCK_SIZE)
+    indices = [inputs.seq_lens - inputs.cu_seqlens_q.diff(), inputs.cu_seqlens_q, used, starts]
     request = request_of(model, [inputs.q, *inputs.new_tokens()], indices, max(work.lengths))
     return Prepared(
         partial(request.infer, share_outputs=True),
@@ -103,5 +102,5 @@ def contenders(ov: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     # Its 8-bit cache gave wrong answers for keys of 576 channels and values of 512.
     for format, features in [(wide, ["latent", "value_dim"]), (INT8, [])]:
         variant = f"{PRECISIONS[real]}, cache of {PRECISIONS[format.dtype]}"
-        paged, enters = partial(prepare, ov=ov, real=real, format=format), offering("drafts", "mixed", *features)
+        paged, enters = partial(prepare, ov=ov, real=real, format=format), offering(*USUAL, "mixed", *features)
         yield Contender("OpenVINO", variant, format, paged, enters, with_own_threads)

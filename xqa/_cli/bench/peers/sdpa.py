@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import xqa
 from xqa import KVFormat
-from xqa._cli.bench.contenders import BLOCK_SIZE, Contender, Prepared, offering, only_for, with_best_tokens
+from xqa._cli.bench.contenders import BLOCK_SIZE, USUAL, Contender, Prepared, offering, only_for, with_best_tokens
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.workloads import Workload
 
@@ -95,13 +95,13 @@ def prepare_indexing(inputs: Inputs) -> Prepared:
 
 
 def contenders(device: torch.device, dtype: torch.dtype) -> Iterator[Contender]:
-    wide, on_gpu, anything = KVFormat(dtype), device.type == "cuda", ("drafts", "mixed", "latent", "value_dim")
+    wide, on_gpu, anything = KVFormat(dtype), device.type == "cuda", (*USUAL, "mixed", "latent", "value_dim")
     variants: dict[str, tuple[Callable[[Inputs], Prepared], Callable[[Workload], bool]]] = {
         "folded": (partial(prepare, form=folded), offering(*anything)),
         "folded, keys as values": (partial(prepare, form=folded_with_keys_as_values), only_for("latent", *anything)),
         "folded, masked": (prepare_masked, only_for("mask")),
         # On a CPU it reads KV once for each head, and wins only by skipping the masked half of a prefill.
-        "enable_gqa": (partial(prepare, form=grouped), offering(*anything) if on_gpu else only_for("drafts")),
+        "enable_gqa": (partial(prepare, form=grouped), offering(*anything) if on_gpu else only_for("drafts", *USUAL)),
     }
     backends = {"SDPA flash": SDPBackend.FLASH_ATTENTION, "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION}
     settings = {library: partial(sdpa_kernel, backend) for library, backend in backends.items()}
@@ -109,5 +109,5 @@ def contenders(device: torch.device, dtype: torch.dtype) -> Iterator[Contender]:
         for library, setting in settings.items() if on_gpu else [("SDPA", nullcontext)]:
             yield Contender(library, variant, wide, prepared, enters, setting)
     yield Contender("PyTorch", "transformers' indexer", wide, prepare_indexer, only_for("index"))
-    yield Contender("PyTorch", "two products", wide, partial(prepare, form=two_products), only_for("latent"))
+    yield Contender("PyTorch", "two products", wide, partial(prepare, form=two_products), only_for("latent", "prefix"))
     yield Contender("PyTorch", "index_copy_", wide, prepare_indexing, only_for("append"))

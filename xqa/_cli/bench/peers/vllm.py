@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 
 from xqa import KVFormat
-from xqa._cli.bench.contenders import Contender, Prepared, is_deepseek, offering
+from xqa._cli.bench.contenders import USUAL, Contender, Prepared, is_deepseek, offering
 from xqa._cli.bench.inputs import FP8, Inputs, scale_of
 
 
@@ -57,8 +57,6 @@ def contenders(ops: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
     for format, block_size in [(KVFormat(dtype), 32), (KVFormat(dtype), 128), *[(FP8, 128)] * has_fp8]:
         variant = f"blocks of {block_size}{' FP8' * (format == FP8)}"
         paged = partial(prepare, ops=ops, format=format, block_size=block_size)
-        yield Contender("vLLM", variant, format, paged, offering("drafts", "mixed"))
-    latent = partial(prepare_latent, ops=ops)
-    yield Contender(
-        "vLLM", "latent", KVFormat(dtype), latent, lambda work: offering("latent")(work) and is_deepseek(work)
-    )
+        yield Contender("vLLM", variant, format, paged, offering(*USUAL, "mixed"))
+    latent, offered = partial(prepare_latent, ops=ops), offering("latent", "prefix")
+    yield Contender("vLLM", "latent", KVFormat(dtype), latent, lambda work: offered(work) and is_deepseek(work))
