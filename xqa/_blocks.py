@@ -1,6 +1,5 @@
 """Which blocks of a paged cache belong to which request."""
 
-import operator
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from xqa._numbers import indexable
+from xqa._numbers import count_of, indexable
 
 _NO_BLOCK = -1
 _Name = tuple[Hashable, bytes]  # of a full block: its request's key or the block before it, and its own token ids
@@ -37,11 +36,7 @@ class _Prefix:
 class BlockManager:
     """Hands out the blocks of a paged cache. Forks share blocks, and get a copy of one before they write to it.
 
-    A request is named by any hashable value. The bookkeeping is on the host, and never waits for a GPU.
-
-    Args:
-        pools: Every tensor that has a row for each block: all layers' keys, values and token scales.
-        layout: Theirs, "HND" or "NHD", as in `KVBlockArray`.
+    `pools` are all tensors that have a row for each block, in this `layout`. See docs/blocks.md.
     """
 
     def __init__(self, pools: Iterable[Tensor], *, layout: str) -> None:
@@ -75,12 +70,12 @@ class BlockManager:
     def blocks_needed(self, request: Hashable, tokens: int) -> int:
         """How many of `free_blocks` `allocate(request, tokens)` would take."""
         state = self._requests.get(request) or _Request()
-        return self._plan(state, state.length, state.length + _count("tokens", tokens))[1]
+        return self._plan(state, state.length, state.length + count_of("tokens", tokens))[1]
 
     def allocate(self, request: Hashable, tokens: int) -> None:
         """Lengthens a request, new or known, by `tokens` slots that are its own to write."""
         state = self._requests.get(request) or _Request()
-        length = state.length + _count("tokens", tokens)
+        length = state.length + count_of("tokens", tokens)
         self._make_writable(state, state.length, length)
         state.length = length
         self._requests[request] = state
@@ -107,7 +102,7 @@ class BlockManager:
     def remember(self, request: Hashable, token_ids: Iterable[int]) -> None:
         """Offers for `reuse` the full blocks of a request's first tokens, which have these ids and are written."""
         state, token_ids = self._known(request), _token_ids(token_ids)
-        _count("the number of token_ids", len(token_ids), most=state.length)
+        count_of("the number of token_ids", len(token_ids), most=state.length)
         before = state.key
         for block, ids in zip(state.blocks, self._full_blocks(token_ids), strict=False):
             if (name := (before, ids)) not in self._prefixes:
@@ -120,7 +115,7 @@ class BlockManager:
     def truncate(self, request: Hashable, length: int) -> None:
         """Keeps the first `length` tokens of a request."""
         state = self._known(request)
-        length = _count("length", length, most=state.length)
+        length = count_of("length", length, most=state.length)
         if length % self.block_size:
             self._require_held(state, length - 1, length)
         kept = self._blocks_for(length)
@@ -131,8 +126,8 @@ class BlockManager:
     def accept(self, request: Hashable, drafts: int, path: Iterable[int]) -> None:
         """Of a request's last `drafts` tokens, keeps those numbered in `path`, moved together in that order."""
         state = self._known(request)
-        first = state.length - _count("drafts", drafts, most=state.length)
-        sources = [first + _count("each entry of path", draft, most=drafts - 1) for draft in path]
+        first = state.length - count_of("drafts", drafts, most=state.length)
+        sources = [first + count_of("each entry of path", draft, most=drafts - 1) for draft in path]
         if len(set(sources)) < len(sources):
             raise ValueError("path names a draft twice")
         self._require_held(state, first, state.length)
@@ -145,8 +140,8 @@ class BlockManager:
 
     def free_behind(self, request: Hashable, window: int, sink_tokens: int = 0) -> None:
         """Frees the blocks that no later token sees through this window. Call it after the step's attention."""
-        state, first = self._known(request), self._blocks_for(_count("sink_tokens", sink_tokens))
-        end = (state.length + 1 - _count("window", window, least=1)) // self.block_size
+        state, first = self._known(request), self._blocks_for(count_of("sink_tokens", sink_tokens))
+        end = (state.length + 1 - count_of("window", window, least=1)) // self.block_size
         for column in range(max(first, state.freed.stop) if first == state.freed.start else first, end):
             self._release([state.blocks[column]])
             state.blocks[column] = _NO_BLOCK
@@ -260,14 +255,3 @@ def _token_ids(ids: Iterable[int]) -> "array[int]":
         return array("q", ids.tolist() if isinstance(ids, Tensor) else list(ids))
     except (TypeError, OverflowError) as error:
         raise TypeError(f"token_ids must be one request's integers: {error}") from None
-
-
-def _count(name: str, value: int, least: int = 0, most: int | None = None) -> int:
-    is_bool = isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool
-    try:
-        count = operator.index(None if is_bool else value)  # type: ignore[arg-type]
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {getattr(value, 'dtype', type(value).__name__)}") from None
-    if count < least or (most is not None and count > most):
-        raise ValueError(f"{name} must be {f'{least} or more' if most is None else f'from 0 to {most}'}, got {count}")
-    return count

@@ -28,8 +28,10 @@ def _summary(array: Array) -> str:
 class KVCache:
     """What the two caches have in common."""
 
-    _k_token_scales: Array | None = None
-    _v_token_scales: Array | None = None
+    k = property(lambda self: self._array(0))
+    v = property(lambda self: self._array(1))
+    k_token_scales = property(lambda self: self._array(2))
+    v_token_scales = property(lambda self: self._array(3))
 
     def __init__(
         self,
@@ -68,22 +70,6 @@ class KVCache:
         return view.view() if dtypes is None else from_bytes(view.view(), dtypes.split(",")[index])
 
     @property
-    def k(self) -> Array:
-        return self._array(0)
-
-    @property
-    def v(self) -> Array:
-        return self._array(1)
-
-    @property
-    def k_token_scales(self) -> Array | None:
-        return self._array(2)
-
-    @property
-    def v_token_scales(self) -> Array | None:
-        return self._array(3)
-
-    @property
     def value_dim(self) -> int:
         """The channels of a value, and so of a result, however many a byte holds."""
         return channels_of(self.v)
@@ -110,17 +96,9 @@ class KVCache:
 
 
 class KVLinearBuffer(KVCache):
-    """A cache with one row per request.
+    """A cache with a row for each request. docs/api.md has the arguments.
 
-    Args:
-        k, v: `[rows, kv_heads, slots, dim]` for layout "HND", `[rows, slots, kv_heads, dim]` for "NHD".
-        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor: one value, `[kv_heads]` or
-            `[kv_heads, dim]`.
-        k_token_scales, v_token_scales: Shaped like `k` and `v`, with a further scale for each group of channels.
-            Appending writes them.
-        cyclic_from: Token `t` at or past this slot `s` lives in slot `s + (t - s) % (slots - s)`.
-        cache_indirection: `[batch, slots]`, the row that holds each slot, for beam search.
-        single_use: Skips the microseconds that prepare a cache to be handed to a compiled function.
+    `k` and `v` are `[rows, kv_heads, slots, dim]` for layout "HND", and `[rows, slots, kv_heads, dim]` for "NHD".
     """
 
     def __init__(
@@ -146,17 +124,7 @@ class KVLinearBuffer(KVCache):
 
 
 class KVBlockArray(KVCache):
-    """A paged cache, with one row per block.
-
-    Args:
-        k, v: `[blocks, kv_heads, block_size, dim]` for layout "HND", `[blocks, block_size, kv_heads, dim]` for "NHD".
-        block_table: `[batch, blocks_per_request]`, each request's blocks in order.
-        k_scale, v_scale: Stored value x scale = real value. A float, or a float32 tensor: one value, `[kv_heads]` or
-            `[kv_heads, dim]`.
-        k_token_scales, v_token_scales: Shaped like `k` and `v`, with a further scale for each group of channels.
-            Appending writes them.
-        single_use: Skips the microseconds that prepare a cache to be handed to a compiled function.
-    """
+    """As `KVLinearBuffer`, with a row for each block. `block_table` lists each request's blocks in order."""
 
     def __init__(
         self,

@@ -15,7 +15,11 @@ from xqa._numbers import LARGEST, choose_scales, narrowed, widened, with_scales
 
 _E4M3 = torch.float8_e4m3fn
 _WIDE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_SCALE_TYPES = (torch.float32, _E4M3, E8M0)
+_TYPES: dict[str, tuple[torch.dtype | None, ...]] = {
+    "dtype": (*_WIDE_TYPES, *LARGEST),
+    "rotary_dtype": (*_WIDE_TYPES, _E4M3, None),
+    "scale_dtype": (torch.float32, _E4M3, E8M0, None),
+}
 _ROTARY_DIM = 64
 
 
@@ -48,11 +52,9 @@ class KVFormat:
     NAMED: ClassVar[dict[str, "KVFormat"]]
 
     def __post_init__(self) -> None:
-        for name, allowed in ("dtype", (*_WIDE_TYPES, *LARGEST)), ("rotary_dtype", (*_WIDE_TYPES, _E4M3, None)):
-            if self.dtype is None or getattr(self, name) not in allowed:
-                raise TypeError(f"{name} must be one of {_listed(allowed)}, not {getattr(self, name)}")
-        if self.scale_dtype is not None and self.scale_dtype not in _SCALE_TYPES:
-            raise TypeError(f"scale_dtype must be one of {_listed(_SCALE_TYPES)}, not {self.scale_dtype}")
+        for name, allowed in _TYPES.items():
+            if (dtype := getattr(self, name)) not in allowed or self.dtype is None:
+                raise TypeError(f"{name} must be one of {', '.join(map(str, filter(None, allowed)))}, not {dtype}")
         if self.scale_dtype is not None and not self.is_narrow:
             raise ValueError(f"scale_dtype goes with a dtype of 8 or 4 bits, not with {self.dtype}")
         if self.scale_group is not None and (self.scale_dtype is None or operator.index(self.scale_group) < 1):
@@ -181,7 +183,7 @@ class KVFormat:
         if values.rotary is not None:
             raise ValueError("only keys have rotary channels, but the values are in a format with a rotary_dtype")
         k, k_scales = (keys.data, keys.scales) if keys.rotary is None else (keys.rotary, None)
-        scales = {"k_token_scales": k_scales, "v_token_scales": values.scales}
+        scales: dict[str, Any] = {"k_token_scales": k_scales, "v_token_scales": values.scales}
         if block_table is None:
             return KVLinearBuffer(k, values.data, layout=layout, **scales, **options)
         return KVBlockArray(k, values.data, block_table, layout=layout, **scales, **options)
@@ -192,10 +194,6 @@ def _require_within_limits(kv: KVLinearBuffer | KVBlockArray) -> None:
     dtype = next((x.dtype for x in (kv.k, kv.v) if x.itemsize > 1), torch.float16)
     q = kv.k.new_empty(0, kv.k.shape[1 if kv.layout == "HND" else 2], channels_of(kv.k), dtype=dtype)
     meta_reader.read(fields_of(kv, None) | {"q": q, "seq_lens": q.new_empty(0, dtype=torch.int32)}).check_arguments()
-
-
-def _listed(dtypes: tuple[torch.dtype | None, ...]) -> str:
-    return ", ".join(str(dtype) for dtype in dtypes if dtype is not None)
 
 
 KVFormat.NAMED = {

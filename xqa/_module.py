@@ -59,9 +59,8 @@ class DecodeAttention(torch.nn.Module):
         if isinstance(array, torch.nn.Parameter):
             self.register_parameter(name, array)
         else:
-            self.register_buffer(
-                name, array if array is None else to_torch(name, require_array(name, array)), persistent=persistent
-            )
+            tensor = None if array is None else to_torch(name, require_array(name, array))
+            self.register_buffer(name, tensor, persistent=persistent)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DecodeAttention":
         """`model.bfloat16()` would round the tables and slopes, and a long context magnifies that."""

@@ -1,4 +1,6 @@
-"""The number formats and the rule for token scales: csrc/common/format.h, bit for bit, on tensors."""
+"""Counts, and csrc/common/format.h on tensors, bit for bit: the number formats and the rule for token scales."""
+
+import operator
 
 import torch
 from torch import Tensor
@@ -6,6 +8,18 @@ from torch import Tensor
 from xqa._dispatch.call import E8M0, FP4
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, FP4: 6}
+
+
+def count_of(name: str, value: int, least: int = 0, most: int | None = None) -> int:
+    is_bool = isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool
+    try:
+        count = operator.index(None if is_bool else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {getattr(value, 'dtype', type(value).__name__)}") from None
+    if count < least or (most is not None and count > most):
+        bounds = f"{least} or more" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, got {count}")
+    return count
 
 
 def indexable(tensor: Tensor) -> Tensor:

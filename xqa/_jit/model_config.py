@@ -90,25 +90,19 @@ def _locate(model: str) -> Path:
         raise FileNotFoundError(f"no such file or folder: {model}")
     try:
         from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise FileNotFoundError(
-            f"{model} is not a file or folder, and a model name needs `pip install huggingface_hub`"
-        ) from None
-    try:
+
         return Path(hf_hub_download(model, "config.json"))
+    except ImportError:
+        needs = "a model name needs `pip install huggingface_hub`"
+        raise FileNotFoundError(f"{model} is not a file or folder, and {needs}") from None
     except Exception as error:  # its types differ between the hub's versions and HTTP clients
         raise FileNotFoundError(f"{model} is not a file or folder, and the Hugging Face Hub says: {error}") from error
 
 
 def _shape_of(config: Config) -> ModelShape:
     stacks = list(_stacks(_resolve(config), None))
-    layers = (
-        replace(layer, features=features)
-        for stack in stacks
-        for overrides in _layer_overrides(stack)
-        for layer in _layers_of({**stack, **overrides})
-        for features in _feature_sets({**stack, **overrides})
-    )
+    kinds = [{**stack, **overrides} for stack in stacks for overrides in _layer_overrides(stack)]
+    layers = [replace(one, features=uses) for kind in kinds for one in _layers_of(kind) for uses in _feature_sets(kind)]
     sizes = [(_count(stack, "index_n_heads"), _count(stack, "index_head_dim")) for stack in stacks]
     indexers = [LayerShape(heads, 1, dim, dim, True, ("index_scores",)) for heads, dim in sizes if heads and dim]
     return ModelShape(tuple(dict.fromkeys([*layers, *indexers])), stacks[0]["dtype"])
@@ -155,10 +149,7 @@ def _stacks(config: Config, dtype: str | None) -> Iterator[Config]:
 
 def _layer_overrides(config: Config) -> list[Config]:
     """Some models give their global or their windowed layers another shape, or list a size for each layer."""
-    spellings = {
-        "global_head_dim": "head_dim",
-        "num_global_key_value_heads": "num_key_value_heads",
-    }
+    spellings = {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"}
     windowed = {key.removeprefix("swa_"): value for key, value in config.items() if key.startswith("swa_")}
     if config.get("model_type") == "mimo_v2_flash":  # its windowed layers have twice the KV heads
         windowed.setdefault("num_key_value_heads", 2 * _required(config, *_KV_HEADS))
@@ -201,9 +192,8 @@ def _layers_of(config: Config) -> list[LayerShape]:
 
 
 def _feature_sets(config: Config) -> Iterator[tuple[str, ...]]:
-    alibi = (
-        config.get("alibi") or config.get("position_embedding_type") == "alibi" or config.get("model_type") == "bloom"
-    )
+    alibi = config.get("alibi") or config.get("position_embedding_type") == "alibi"
+    alibi = alibi or config.get("model_type") == "bloom"
     always = ("softcap",) * bool(config.get("attn_logit_softcapping")) + ("alibi",) * bool(alibi)
     yield always
     for key, feature in _OF_SOME_CALLS.items():
@@ -214,12 +204,10 @@ def _feature_sets(config: Config) -> Iterator[tuple[str, ...]]:
 def _count(config: Config, *keys: str, minimum: int = 1) -> int | None:
     """The value of the first key that has one."""
     for key in keys:
-        value = config.get(key)
-        if value is None:
-            continue
-        if type(value) not in (int, float) or value % 1 != 0 or value < minimum:
-            raise ValueError(f"{key} must be a whole number from {minimum} up, not {value!r}")
-        return int(value)
+        if (value := config.get(key)) is not None:
+            if type(value) not in (int, float) or value % 1 != 0 or value < minimum:
+                raise ValueError(f"{key} must be a whole number from {minimum} up, not {value!r}")
+            return int(value)
     return None
 
 

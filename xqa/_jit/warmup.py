@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,11 @@ from xqa import _C
 from xqa._formats import KVFormat
 from xqa._jit.model_config import Config, LayerShape, read_model
 from xqa._jit.sample_calls import FEATURES, calls_of
+from xqa._numbers import count_of
 
 DType = torch.dtype | str
 
+_MOST = 65535  # of any count
 _SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 # Types that are no format's name.
 _SHORT_NAMES = {"fp4": "float4_e2m1fn_x2", "fp8_e5m2": "float8_e5m2", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
@@ -46,28 +48,11 @@ def warmup(
 ) -> dict[str, bool]:
     """Compiles every CUDA kernel that a model can need into the JIT cache. With `arch` it needs no GPU.
 
-    Args:
-        model: A Hugging Face model name, a `config.json` or its folder, or the parsed config. Or give `heads`,
-            `head_dim` and, where they apply, `kv_heads`, `value_dim`, `softcap` and `alibi`.
-        arch: One or more architectures, such as `"sm_90"`. The default is this machine's GPUs'; with none,
-            the arguments are only checked.
-        dtype: The queries': float16 or bfloat16. The default is the model's, or both if it is neither.
-        cache_dtype: A `KVFormat`, its name or a dtype. The default is `dtype`.
-        value_cache_dtype: The values', where it is not the keys'.
-        token_scale_dtype: `"fp32"`, `"e4m3"` or `"e8m0"`, if keys and values of 8 or 4 bits have token scales.
-        token_scale_group: The channels that share a token scale. The default is the whole head.
-        features: What every call uses, such as "mask" or "index_scores". A config's own need not be named.
-        draft_len: Covers a `draft_mask` over this many draft tokens or fewer, and the token before them. Causal
-            queries of any length are always covered.
-        tensor_parallel_size: The number of devices that the heads are split between.
-        progress: Draws a progress bar on stderr.
-        dry_run: Only names the kernels, and compiles none.
-
-    Returns:
-        For each kernel's name, whether it was compiled now rather than found in the cache.
+    The options are those of `xqa warmup`, in docs/jit.md. Returns for each kernel's name whether it was compiled now
+    rather than found in the cache.
     """
-    _require_count("draft_len", draft_len, minimum=0)
-    _require_count("tensor_parallel_size", tensor_parallel_size)
+    draft_len = count_of("draft_len", draft_len, 0, _MOST)
+    devices = count_of("tensor_parallel_size", tensor_parallel_size, 1, _MOST)
     archs, named = _archs(arch), _words(features) + ["softcap"] * bool(softcap) + ["alibi"] * bool(alibi)
     if unknown := [name for name in named if name not in FEATURES]:
         raise ValueError(f"features must be among {', '.join(FEATURES)}, not {unknown[0]!r}")
@@ -87,7 +72,7 @@ def warmup(
         raise ValueError(f"dtype must be bfloat16 or float16, not {dtype}")
     queries = [_dtype(dtype)] if dtype else hinted or _SIXTEEN_BIT
     formats = [(query, *_formats(query, sides, token_scale_dtype, token_scale_group)) for query in queries]
-    layers = [_shard(_with_features(layer, named), tensor_parallel_size) for layer in layers]
+    layers = [_shard(_with_features(layer, named), devices) for layer in layers]
     specs = _specs(layers, formats, archs, draft_len)
     return dict.fromkeys(specs, False) if dry_run else _compile(specs, progress)
 
@@ -110,13 +95,6 @@ def _specs(
     for refusal in dict.fromkeys(map(str, refusals)):
         warnings.warn(f"skipped a layer: {refusal}", stacklevel=3)
     return specs
-
-
-def _require_count(name: str, value: int, minimum: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    if not minimum <= value <= 65535:
-        raise ValueError(f"{name} must be from {minimum} to 65535, not {value}")
 
 
 def _explicit_layer(heads: int | None, kv_heads: int | None, head_dim: int | None, value_dim: int | None) -> LayerShape:
@@ -145,7 +123,7 @@ def _with_features(layer: LayerShape, features: list[str]) -> LayerShape:
 def _shard(layer: LayerShape, devices: int) -> LayerShape:
     """One device's heads. KV heads are replicated when there are fewer of them than devices."""
     for size in "heads", "kv_heads", "head_dim", "value_dim":
-        _require_count(size, getattr(layer, size))
+        count_of(size, getattr(layer, size), 1, _MOST)
     if layer.heads % layer.kv_heads:
         raise ValueError(f"{layer.heads} heads are not a multiple of {layer.kv_heads} kv_heads")
     if "index_scores" in layer.features:  # every device runs all of an indexer
@@ -158,19 +136,15 @@ def _shard(layer: LayerShape, devices: int) -> LayerShape:
 
 
 def _archs(arch: int | str | Iterable[int | str] | None) -> list[int]:
-    if arch is None:
-        return [_parse_arch(str(device_arch)) for _, device_arch, _ in _C.cuda_devices()]
-    return [_parse_arch(name) for name in _words(arch) or [""]]
-
-
-def _parse_arch(name: str) -> int:
-    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", name.lower())
-    if match is None:
-        raise ValueError(f"arch must look like sm_90, 90 or 9.0, not {name!r}")
-    arch = int(match[1] + match[2])
-    if arch < 80:
-        raise ValueError(f"arch must be sm_80 or newer, not {name}")
-    return arch
+    names = [str(each) for _, each, _ in _C.cuda_devices()] if arch is None else _words(arch) or [""]
+    archs = []
+    for name in names:
+        if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)a?", name.lower())):
+            raise ValueError(f"arch must look like sm_90, 90 or 9.0, not {name!r}")
+        if int(match[1]) < 8:
+            raise ValueError(f"arch must be sm_80 or newer, not {name}")
+        archs.append(int(match[1] + match[2]))
+    return archs
 
 
 def _dtype(given: object) -> Any:
@@ -183,8 +157,7 @@ def _dtype(given: object) -> Any:
 def _formats(
     query: torch.dtype, sides: dict[str, Any], scale_dtype: DType | None, group: int | None
 ) -> tuple[KVFormat, KVFormat]:
-    if group is not None:
-        _require_count("token_scale_group", group)
+    group = None if group is None else count_of("token_scale_group", group, 1, _MOST)
     formats = []
     for argument, given in sides.items():
         try:
@@ -214,16 +187,13 @@ def _compile(specs: dict[str, _C.KernelSpec], progress: bool) -> dict[str, bool]
             raise OSError(f"the JIT cache cannot keep the kernels: {result.not_stored}")
         return result.compiled
 
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
-    try:
-        jobs = {name: pool.submit(compile_one, spec) for name, spec in specs.items()}
-        for done, job in enumerate(as_completed(jobs.values()), 1):
-            job.result()
+    compiled = {}
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # `map` cancels the rest when one fails
+        for name, is_new in zip(specs, pool.map(compile_one, specs.values()), strict=True):
+            compiled[name] = is_new
             if progress:
-                _draw_progress(done, len(jobs))
-        return {name: job.result() for name, job in jobs.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)
+                _draw_progress(len(compiled), len(specs))
+    return compiled
 
 
 def _draw_progress(done: int, total: int) -> None:

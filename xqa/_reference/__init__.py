@@ -9,10 +9,9 @@ import torch
 
 from xqa._dispatch.call import DEFAULTS, Call
 from xqa._numbers import narrowed
-from xqa._reference.arguments import Arguments, scale_tensor
 from xqa._reference.attention import attend, score
 from xqa._reference.batch import Batch
-from xqa._reference.cache import Cache
+from xqa._reference.cache import Arguments, Cache, scale_tensor
 from xqa._reference.new_tokens import append, is_past_rope_tables, rotated
 from xqa._torch.private import without_autocast
 
@@ -37,9 +36,8 @@ def run(given: Call) -> None:
         out, lse = attend(call, cache, batch, q)
         faulty = batch.per_token(batch.faulty, padding=False)
         faulty |= (batch.token_numbers() >= 0) & is_past_rope_tables(call)
-        out = out.masked_fill_(faulty[:, None, None], math.nan) / scale_tensor(
-            call.out_scale, call.out_scales, out.device
-        )
+        out = out / scale_tensor(call.out_scale, call.out_scales, out.device)
+        out.masked_fill_(faulty[:, None, None], math.nan)
         call.out.copy_(narrowed(out, call.out.dtype).view(call.out.shape))
         if call.lse is not None:
             call.lse.copy_(lse.masked_fill_(faulty[:, None], math.nan).view(call.lse.shape))

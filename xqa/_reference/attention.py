@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from xqa._reference.arguments import Arguments
 from xqa._reference.batch import Batch
-from xqa._reference.cache import Cache
+from xqa._reference.cache import Arguments, Cache
 from xqa._reference.tokens import TokenSet, most_places
 
 TILE_ELEMENTS = 1 << 23  # of the largest float32 temporary

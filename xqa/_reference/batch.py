@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
-from xqa._reference.arguments import MAX_TOKENS, Arguments, capped
-from xqa._reference.cache import Cache
+from xqa._C import MAX_TOKENS
+from xqa._reference.cache import Arguments, Cache
+
+
+def _capped(tokens: int | None, default: int) -> int:
+    return default if tokens is None else min(int(tokens), MAX_TOKENS)
 
 
 class Batch:
@@ -17,13 +21,12 @@ class Batch:
 
     def __init__(self, call: Arguments, cache: Cache) -> None:
         leader = call.k if call.q is None else call.q
-        assert leader is not None
         self.device = leader.device
         self.tokens = leader.shape[:-2].numel()
-        self.window = capped(call.window, MAX_TOKENS)
-        self.sink_tokens = capped(call.sink_tokens, 0)
-        self.chunk = capped(call.chunk, 0)
-        self.lookahead = 0 if call.causal else capped(call.lookahead, MAX_TOKENS)
+        self.window = _capped(call.window, MAX_TOKENS)
+        self.sink_tokens = _capped(call.sink_tokens, 0)
+        self.chunk = _capped(call.chunk, 0)
+        self.lookahead = 0 if call.causal else _capped(call.lookahead, MAX_TOKENS)
         self._load_queries(call, leader)
         self._load_lengths(call, cache)
         # Each new token's request.
@@ -90,9 +93,8 @@ class Batch:
         prefix = self.length - self.count
         if cache.shared_prefix > 0:
             earlier = prefix if call.causal or call.k is not None else self.length
-            self.faulty |= (
-                (earlier.minimum(self.length[:1]) < cache.shared_prefix) & (self.length > 0) & (self.count > 0)
-            )
+            is_short = earlier.minimum(self.length[:1]) < cache.shared_prefix
+            self.faulty |= is_short & (self.length > 0) & (self.count > 0)
         if cache.cyclic_from is None:
             return
 

@@ -1,22 +1,29 @@
 """Where each token is stored, and how its keys and values are read and written."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor
 
+from xqa._C import MAX_TOKENS
 from xqa._dispatch.call import channels_of
 from xqa._numbers import choose_scales, indexable, narrowed, widened, with_scales
-from xqa._reference.arguments import MAX_TOKENS, Arguments, scale_tensor
+
+Arguments = SimpleNamespace  # every field of a call, given or not, as an attribute
+
+
+def scale_tensor(number: float, tensor: Tensor | None, device: torch.device) -> Tensor:
+    """Always a tensor, because a GPU divides by a Python number through its reciprocal."""
+    return torch.full((), float(number), dtype=torch.float32, device=device) if tensor is None else tensor
 
 
 class CacheTensor:
     """The keys or the values. Real value = stored x token scale x `factor`, which is `[kv_heads or 1, dim or 1]`."""
 
     def __init__(self, stored: Tensor, token_scales: Tensor | None, factor: Tensor, layout: str) -> None:
-        def by_slot(tensor: Tensor) -> Tensor:
-            return tensor.transpose(1, 2) if layout == "HND" else tensor
-
-        self.stored = by_slot(stored)
-        self.token_scales = None if token_scales is None else by_slot(token_scales)
+        slot_axis = 2 if layout == "HND" else 1
+        self.stored = stored.transpose(1, slot_axis)
+        self.token_scales = None if token_scales is None else token_scales.transpose(1, slot_axis)
         self.factor = factor if factor.dim() == 2 else factor.reshape(-1, 1)
         self.dim = channels_of(stored)
 
@@ -37,11 +44,9 @@ class CacheTensor:
             target[row, slot] = torch.where(only_if, indexable(source), target[row, slot])
 
         values = (values / self.factor).masked_fill_(self.factor == 0, 0)
-        if self.token_scales is not None:
-            values, scales = choose_scales(
-                values, self.stored.dtype, self.token_scales.shape[-1], self.token_scales.dtype
-            )
-            scatter(self.token_scales, scales)
+        if (held := self.token_scales) is not None:
+            values, scales = choose_scales(values, self.stored.dtype, held.shape[-1], held.dtype)
+            scatter(held, scales)
         scatter(self.stored, narrowed(values, self.stored.dtype))
 
 

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from xqa._reference.arguments import Arguments
 from xqa._reference.batch import Batch
-from xqa._reference.cache import Cache
+from xqa._reference.cache import Arguments, Cache
 
 
 def is_past_rope_tables(call: Arguments) -> Tensor | bool:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from xqa._reference.arguments import MAX_TOKENS, Arguments
+from xqa._C import MAX_TOKENS
 from xqa._reference.batch import Batch
+from xqa._reference.cache import Arguments
 
 
 def most_places(call: Arguments, batch: Batch, queries: int) -> int:

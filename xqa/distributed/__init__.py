@@ -38,11 +38,7 @@ def decode_attention(
     """`xqa.decode_attention` over all the group's shards, with one collective. Every rank gets the whole result.
 
     `q` and the options are the same on every rank. `kv`, `seq_lens`, `seq_starts`, `mask` and `token_indices` describe
-    this rank's shard, which may be empty. Options that sharding would get wrong raise `ValueError`.
-
-    Args:
-        tokens_after: `[batch]`, how many of each request's tokens follow this shard's. Drafts and windows need it.
-        tokens_before: `[batch]`, how many precede them, not counting padding. Sink tokens need it.
+    this rank's shard, which may be empty. `tokens_before` and `tokens_after` place it: see docs/distributed.md.
     """
     options = _allowed(q, kv, options)
     is_placed = _needs_places(q, options, tokens_before, tokens_after)
@@ -66,10 +62,8 @@ def decode_attention(
         if is_placed or is_scaled:  # the calls below then see only some of the arguments
             xqa.explain(q, kv, seq_lens, out=out, out_scale=out_scale, **options)
         if is_placed:
-            before, after = (
-                _counts("tokens_before", tokens_before, seq_lens),
-                _counts("tokens_after", tokens_after, seq_lens),
-            )
+            before = _counts("tokens_before", tokens_before, seq_lens)
+            after = _counts("tokens_after", tokens_after, seq_lens)
             part = _shard.attend(q, kv, seq_lens, before, after, **options)
         else:
             part = xqa.decode_attention(q, kv, seq_lens, out=None if is_scaled else out, return_lse=True, **options)
