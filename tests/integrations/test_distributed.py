@@ -113,7 +113,8 @@ def sharded(monkeypatch, calls):
 @pytest.mark.parametrize("first_seed", range(0, 200, 50))
 def test_any_options_and_formats_cut_anywhere(first_seed, monkeypatch):
     """Shards end inside windows, sink tokens, drafts and padding. Each is a range of one cache's tokens."""
-    refused = {"alibi": False, "append": False, "rope": None, "chunk": None, "listed": None, "shared_prefix": 0}
+    refused = {"alibi": False, "append": False, "rope": None, "chunk": None, "listed": None}
+    refused |= {"lookahead": None, "shared_prefix": 0}
     for seed in range(first_seed, first_seed + 50):
         problem = Problem(draw_spec(seed, **ANYTHING | refused, cache="paged", block_size=1, dtype=torch.float32))
         kv, lengths, rng = problem.kv, problem.seq_lens, random.Random(seed)
@@ -126,6 +127,8 @@ def test_any_options_and_formats_cut_anywhere(first_seed, monkeypatch):
             local = {"seq_lens": (lengths - begin).clamp(0, end - begin), "seq_starts": (starts - begin).clamp(min=0)}
             local["tokens_before"] = (lengths.clamp(max=begin) - starts).clamp(min=0)
             local["tokens_after"] = (lengths - end).clamp(min=0)
+            if "mask" in problem.options:
+                local["mask"] = problem.options["mask"][..., begin:end]
             calls.append({"q": problem.q, "kv": part, **problem.options, **local})
         problem.check_result(*sharded(monkeypatch, calls))
 
