@@ -435,6 +435,11 @@ def test_the_name_reaches_the_parts_of_a_composite_model(xqa_calls):
     assert_close(actual, generate(model, **PADDED))
 
 
+def test_the_name_keeps_a_models_softcap_on_prompts_and_steps(xqa_calls):
+    assert_close(generate(tiny("gemma2", "xqa"), **PADDED), generate(tiny("gemma2", "eager"), **PADDED))
+    assert {call["softcap"] for call in xqa_calls} == {2.0}
+
+
 def test_the_name_may_be_set_later(xqa_calls):
     model = tiny()
     expected = generate(model, **PADDED)

@@ -125,7 +125,8 @@ _stock_setter = PreTrainedModel.set_attn_implementation
 def _choose(model: Any, requested_attention: str | None, is_init_check: bool = False) -> str:
     if requested_attention != NAME:
         return _stock_choice(model, requested_attention, is_init_check)
-    default = _REQUESTED[_stock_choice(model, None, is_init_check)]
+    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)  # which SDPA would drop
+    default = _REQUESTED["eager" if has_softcap else _stock_choice(model, None, is_init_check)]
     _forget_the_name(model.config)
     model.config._attn_implementation_internal, model._xqa_was_named = default, True
     if next(model.children(), None) is not None:  # it is already built
