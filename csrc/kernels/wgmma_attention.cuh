@@ -50,10 +50,14 @@ class WgmmaAttention {
     weigh(stage, firstPlaces, scores, factors);
     if constexpr (kSlices > 1) shareWeights(scores, factors);
 
-    // The branch keeps ptxas from moving the wait ahead of the softmax.
+    // The branch, which a whole warpgroup takes alike, only keeps ptxas from moving the wait ahead of the softmax.
     pinRegisters(scores);
-    if (anyLane(factors[0] != 1 || factors[1] != 1)) rescale(factors);
+    if (turns_ == 0) {
+      awaitValues();
+      rescale(factors);
+    }
     awaitValues();
+    if (anyLane(factors[0] != 1 || factors[1] != 1)) rescale(factors);
     packWeights(scores);
     values_ = values;
     ++turns_;
@@ -182,7 +186,6 @@ class WgmmaAttention {
   }
 
   XQA_INLINE void rescale(const float (&factors)[2]) {
-    awaitValues();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
