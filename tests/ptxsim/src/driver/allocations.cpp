@@ -73,7 +73,9 @@ PTXSIM_EXPORT Result cuMemAlloc_v2(u64* pointer, size_t bytes) {
 }
 
 // A device's memory is the host's here, so page-locked memory that the current device maps is the same thing.
-PTXSIM_EXPORT Result cuMemHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
+PTXSIM_EXPORT Result cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  constexpr unsigned kMappedOnDevice = 2;
+  if (flags != kMappedOnDevice) return entryPoint(__func__, [] { require(false, "only DEVICEMAP is modelled"); });
   return cuMemAlloc_v2(reinterpret_cast<u64*>(pointer), bytes);
 }
 

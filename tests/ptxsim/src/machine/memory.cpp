@@ -20,7 +20,7 @@ const char* verb(const Access& access) { return (access.kind & Access::kWrite) !
 // Memory that is read-only here was so for the previous launch too, if `follows_alone`.
 void checkGridDependency(const Warp& warp, const Access& access, const Range& range) {
   const Launch& launch = warp.block->grid->launch;
-  const bool is_at_rest = range.of_module || (launch.follows_alone && !range.writable);
+  const bool is_at_rest = !range.partly_writable && (range.of_module || launch.follows_alone);
   if (!launch.overlaps_previous || (is_at_rest && (access.kind & Access::kWrite) == 0)) return;
   if (const Lanes early = warp.order.aheadOfGridDependency(access.issuers)) {
     fail(Result::kLaunchFailed,
@@ -57,7 +57,7 @@ GlobalMemory::GlobalMemory(const std::vector<Range>& ranges) {
     for (const Range& range : ranges) {
       if (range.begin > piece.begin || range.end < piece.end) continue;
       covered = true;
-      piece.writable |= range.writable;
+      piece.partly_writable = piece.writable |= range.writable;
       piece.of_module |= range.of_module;
     }
     if (covered && piece.begin != piece.end) ranges_.push_back(piece);
@@ -75,6 +75,7 @@ const Range* GlobalMemory::search(u64 address, u64 bytes) {
     if (piece == ranges_.end() || piece->begin != found.end) return nullptr;
     found.end = piece->end;
     found.writable &= piece->writable;
+    found.partly_writable |= piece->writable;
   }
   return &((spans_pieces ? spanning_ : last_) = found);
 }

@@ -14,6 +14,7 @@ struct Range {
   u64 begin = 0, end = 0;
   bool writable = false;
   bool of_module = false;  // A module's variable, not a buffer of the caller's.
+  bool partly_writable = false;
 };
 
 // The global memory that a launch may touch.
