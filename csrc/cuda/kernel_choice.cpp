@@ -43,6 +43,7 @@ VectorShape vectorShapeOf(const Problem& problem, const CacheTensor& tensor, int
 unsigned maskOptionOf(const Problem& problem) {
   const Mask& mask = problem.mask;
   if (!mask.isPresent()) return 0;
+  if (mask.rows.channelStride >> 32 != 0) throw UnsupportedError("it takes masks whose tokens are under 4 GiB apart");
   if (mask.kind == Mask::Kind::kBias) return mask.biasType == Element::kFloat32 ? kBias32 : kBias16;
   const bool isShared =
       (mask.rows.headStride == 0 || problem.group == 1) && (mask.rows.tokenStride == 0 || problem.maxQLen <= 1);

@@ -56,7 +56,10 @@ class MaskRow {
                                                                        : 0xff80;
 
   XQA_INLINE unsigned at(const Mask& mask, unsigned token) const {
-    return *reinterpret_cast<const MaskEntry*>(entries_ + token * mask.rows.channelStride);
+    const unsigned stride = mask.rows.channelStride;  // the plan has seen to it that it fits
+    const MaskEntry* entry;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(entry) : "r"(token), "r"(stride), "l"(entries_));
+    return *entry;
   }
 
   // Puts a bit for each of the chunk's entries below those of `shown`.

@@ -17,7 +17,7 @@ struct InScratch {
 
   XQA_INLINE bool holds(int row) const { return kRoundRows == kRowTile || (row & -kRoundRows) == firstRow; }
   XQA_INLINE float* at(int row) const {
-    return &sharedAt<float>(kScratchOffset) + (team * kRoundRows + row - firstRow) * kPitch;
+    return &sharedAt<float>(kScratchOffset + 4 * (team * kRoundRows + row - firstRow) * kPitch);
   }
 };
 

@@ -191,7 +191,7 @@ def test_python_started_in_an_unbuilt_checkout_uses_the_installed_package(tmp_pa
     shutil.copytree(installed, tmp_path / "xqa", ignore=shutil.ignore_patterns("*.so", "_cubins", "_kernels"))
     code = "import xqa.compat, support.ramp as r; print(xqa._attention.__file__, xqa.compat.__file__, r.ramp('cpu'))"
     output = python(code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(installed.parent)})
-    assert " ".join(output) == f"{installed / '_api.py'} {installed / 'compat' / '__init__.py'} 2.0"
+    assert " ".join(output) == f"{installed / '_attention.py'} {installed / 'compat' / '__init__.py'} 2.0"
 
 
 @pytest.mark.skipif(not shutil.which("readelf") or platform.system() != "Linux", reason="needs readelf")

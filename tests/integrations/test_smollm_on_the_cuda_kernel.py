@@ -21,12 +21,13 @@ torch.save([xqa.decode_attention(**call | {"impl": "jit"}) for call in calls], s
 """
 
 
-def expected(q, kv, seq_lens, seq_starts, scale, **others):
+def expected(q, kv, seq_lens, mask, scale, **others):
     outs = []
-    for row, (start, length) in enumerate(zip(seq_starts.tolist(), seq_lens.tolist(), strict=True)):
+    assert not mask.all()
+    for row, length in enumerate(seq_lens.tolist()):
         rows = kv.block_table[row] if hasattr(kv, "block_table") else [row]
-        k, v = (pool[rows].transpose(1, 2).flatten(0, 1)[start:length] for pool in (kv.k, kv.v))
-        seen = torch.ones(1, len(k), dtype=torch.bool)
+        k, v = (pool[rows].transpose(1, 2).flatten(0, 1)[:length] for pool in (kv.k, kv.v))
+        seen = mask[row, 0, :, :length]
         outs.append(reference.attention(q[row], k, v, seen, None, scale=scale)[0])
     return torch.stack(outs)
 
