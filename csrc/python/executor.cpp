@@ -115,7 +115,7 @@ void Executor::run(const py::dict& call, bool returnLse) {
     native.params.allocateWorkspace = [&](size_t bytes) {
       const py::gil_scoped_acquire acquired;
       workspace = emptyOf(fieldOf(call, XQA_NAME("k_cache")), py::make_tuple(bytes), asBytes_);
-      return reader_.viewOf(workspace).data;
+      return reinterpret_cast<void*>(workspace.attr(XQA_NAME("data_ptr"))().cast<uintptr_t>());
     };
   }
   native.withoutGil([&](const XQAParams& params, const auto& kv) {
