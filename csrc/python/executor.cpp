@@ -31,13 +31,13 @@ DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
 }
 
 // Whether `out` is just like `q`, and so small that allocating it for a call that is then refused does no harm.
-bool isSmallAndLikeQueries(const TensorView& q, const KVCache& kv) {
+bool isSmallAndLikeQueries(const TensorView& q, const TensorView& values) {
   constexpr int64_t kSmall = 1 << 20;
   int64_t elements = 1;
   for (int axis = q.rank - 1; axis >= 0; elements *= q.shape[axis--]) {
     if (q.shape[axis] > kSmall || elements > kSmall || (q.shape[axis] > 1 && q.strides[axis] != elements)) return false;
   }
-  return q.rank > 2 && kv.v.shape[3] == q.shape[q.rank - 1] && kv.v.dtype != DataType::kFloat4E2M1x2;
+  return q.rank > 2 && values.shape[3] == q.shape[q.rank - 1] && values.dtype != DataType::kFloat4E2M1x2;
 }
 
 // The shape that has `inner` for each of the queries' tokens.
@@ -69,11 +69,11 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
     return reader_.viewOf(tensor);
   };
   const bool scores = call.contains(XQA_NAME("scores"));
-  const auto& kv = std::visit([](const KVCache& cache) -> const KVCache& { return cache; }, native.kv);
+  const TensorView values = std::visit([](const KVCache& cache) { return cache.v; }, native.kv);
   const auto floats = [&](std::initializer_list<int64_t> inner) {
     return emptyOf(q, perToken(params.q, inner), asFloat32_);
   };
-  if (!scores && !params.out && isSmallAndLikeQueries(params.q, kv)) {
+  if (!scores && !params.out && isSmallAndLikeQueries(params.q, values)) {
     params.out = add(XQA_NAME("out"), emptyLike_(q));
     if (std::exchange(returnLse, false)) params.lse = add(XQA_NAME("lse"), floats({params.q.shape[params.q.rank - 2]}));
   }

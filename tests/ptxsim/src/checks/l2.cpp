@@ -56,6 +56,7 @@ void L2Model::note(u32 block, const std::vector<u64>& sectors, bool writes) {
 
 u64 L2Model::missedBytes(u64 cache_bytes) const {
   std::vector<const std::vector<Visit>*> running;
+  running.reserve(of_block_.size());
   for (const std::vector<Visit>& visits : of_block_) running.push_back(&visits);
 
   Cache cache(cache_bytes);
