@@ -67,6 +67,8 @@ class History:
             new = [states[:1].expand_as(states) for states in new]
         with torch.inference_mode(self.draw.random() < 0.1), torch.no_grad():
             ours, stock = (cache.update(*new, 0) for cache in pair)
+        if IS_OLDEST and pair.stock.layers[0].is_sliding:  # while recording, it returns more than its own mask covers
+            stock = tuple(states[:, :, -(8 + tokens) :] for states in stock)
         self.assert_same([states.clone() for states in ours], stock)
         return ours, stock
 
