@@ -90,8 +90,11 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   if (returnLse) params.lse = add(XQA_NAME("lse"), floats({problem.heads}));
 }
 
-DecoderXQARunner& Executor::runnerFor(const NativeCall& native) {
-  if (native.device < kCpuKey) throw UnsupportedError("xqa has no kernels for this kind of device");
+DecoderXQARunner& Executor::runnerFor(const py::dict& call, const NativeCall& native) {
+  if (native.device < kCpuKey) {
+    const py::str device(fieldOf(call, XQA_NAME("k_cache")).attr("device"));
+    throw UnsupportedError("xqa has no kernels for this kind of device: " + std::string(device));
+  }
   std::unique_ptr<DecoderXQARunner>& runner = runners_[native.device];
   if (runner == nullptr) {
     const Device gpu{Device::Kind::kCUDA, static_cast<int>(native.device)};
@@ -103,7 +106,7 @@ DecoderXQARunner& Executor::runnerFor(const NativeCall& native) {
 void Executor::run(const py::dict& call, bool returnLse) {
   NativeCall native = reader_.read(call, Reading::kAll);
   addResults(call, native, returnLse);
-  DecoderXQARunner& runner = runnerFor(native);
+  DecoderXQARunner& runner = runnerFor(call, native);
   DecoderXQAImpl* const named = namedImpl(runner, call);
 
   Stream stream = nullptr;
@@ -132,7 +135,7 @@ bool Executor::runIfPlain(const py::dict& call, bool returnLse) {
 std::map<std::string, Verdict> Executor::explain(const py::dict& call) {
   NativeCall native = reader_.read(call, Reading::kAll);
   addResults(call, native, false);
-  DecoderXQARunner& runner = runnerFor(native);
+  DecoderXQARunner& runner = runnerFor(call, native);
   DecoderXQAImpl* const named = namedImpl(runner, call);
   return native.withoutGil([&](const XQAParams& params, const auto& kv) -> std::map<std::string, Verdict> {
     if (named != nullptr) return {{named->capabilities().name, named->shouldUse(params, kv)}};

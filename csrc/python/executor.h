@@ -27,7 +27,7 @@ class Executor {
 
  private:
   void addResults(const py::dict& call, NativeCall& native, bool returnLse) const;
-  DecoderXQARunner& runnerFor(const NativeCall& native);
+  DecoderXQARunner& runnerFor(const py::dict& call, const NativeCall& native);
 
   const CallReader& reader_;
   py::function currentStream_;
