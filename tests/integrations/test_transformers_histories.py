@@ -194,3 +194,13 @@ def test_random_histories(layer, form, seed):
     if IS_OLDEST and layer == "hybrid":
         pytest.skip("this transformers cannot crop a hybrid layer that has no convolution states")
     History(CONFIGS[layer], form, seed).run(120)
+
+
+def test_an_append_that_is_refused_for_another_cause_than_its_width_raises(monkeypatch):
+    def refuse(*arguments, **options):
+        raise ValueError("an earlier append_kv on this GPU dropped a token")
+
+    monkeypatch.setattr("xqa.append_kv", refuse)
+    states = torch.zeros(1, 2, 3, 16)
+    with pytest.raises(ValueError, match="dropped a token"):
+        XQACache(CONFIGS["full"], block_size=4).update(states, states, 0)

@@ -66,7 +66,9 @@ class Pool:
     def append(self, k: Tensor, v: Tensor, seq_lens: Any = None, slots: Tensor | None = None) -> None:
         try:
             xqa.append_kv(self.kv, k, v if self.has_values else None, seq_lens, slots=slots)
-        except ValueError:  # heads wider than the kernels take, which attention reads from a copy
+        except ValueError as error:  # heads wider than the kernels take, which attention reads from a copy
+            if "head dim" not in str(error):
+                raise
             if slots is None:
                 index = self.index_of(seq_lens[:, None] + torch.arange(-k.shape[1], 0, device=k.device))
             else:
