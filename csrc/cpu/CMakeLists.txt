@@ -29,7 +29,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_sources(xqa_cpu PRIVATE kernel/neon.cpp kernel/neon_bf16.cpp kernel/neon_dot.cpp)
   set_source_files_properties(kernel/neon_dot.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
-  set_source_files_properties(kernel/neon_bf16.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+bf16)
+  set_source_files_properties(kernel/neon_bf16.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+bf16+i8mm)
   # Scheduled before its registers are chosen, an unrolled product spills its sums.
   target_compile_options(xqa_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_compile_definitions(xqa_cpu PRIVATE XQA_ARM_KERNELS)

@@ -55,7 +55,8 @@ std::vector<Isa> detectIsas() {
   return isas;
 #elif defined(XQA_ARM_KERNELS)
   const IntegerKeys* dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? &kNeonDotKeys : nullptr;
-  return {{"neon_bf16", (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0, &kNeonBFloat16Kernels, &kNeonKernels, dot},
+  const bool matrices = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0 && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+  return {{"neon_bf16", matrices, &kNeonBFloat16Kernels, &kNeonKernels, &kNeonMatrixKeys},
           {"neon", true, &kNeonKernels, &kNeonKernels, dot},
           portable};
 #else

@@ -123,6 +123,6 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512BFloat16Kernels, kAmxKernels;
 extern const Kernels kNeonKernels, kNeonBFloat16Kernels;
-extern const IntegerKeys kAvx2Keys, kVnniKeys, kNeonDotKeys;
+extern const IntegerKeys kAvx2Keys, kVnniKeys, kNeonDotKeys, kNeonMatrixKeys;
 
 }  // namespace xqa::detail::cpu

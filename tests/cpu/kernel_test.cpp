@@ -187,6 +187,10 @@ std::vector<Case> cases() {
       }
     }
   }
+  // Bands of 8 rows, whole and short, over heads that end within a read.
+  for (const Type& storage : {kBFloat16, kInt8}) {
+    for (const int rows : {8, 12, 64}) all.push_back({kBFloat16, storage, kFloat32, 0, 7 * rows + 4, rows, rows == 12});
+  }
   return all;
 }
 

@@ -40,9 +40,8 @@ class IntegerProduct {
  public:
   static constexpr IntegerKeys upTo(int quads) noexcept { return {quads, packQuery, score}; }
 
- private:
   // A quad is a vector of its rows' scales, and then their operands. Returns the sum of the channels' errors.
-  static float packQuery(const float* query, int member, int dim, float* quad) {
+  static float quantize(const float* query, int member, int dim, float* quad, int16_t* values) {
     constexpr float kLargest = 127 * 256;  // so that both bytes can be signed
     int largest = 0x0b000000;  // 2^-105, by which kLargest can still be divided; as bits, NaN is the largest magnitude
     for (int channel = 0; channel < dim; ++channel) largest = greater(largest, load<int>(query + channel) & 0x7fffffff);
@@ -50,7 +49,6 @@ class IntegerProduct {
     const auto factor = bitCast<float>(bitCast<unsigned>(kLargest / bitCast<float>(largest)) & kInfinityBits);
     Vector<Dot>::setSpan(*quad, member, 1 / factor);
 
-    int16_t values[kMaxHeadDim], operands[kMaxHeadDim];
     float errors[kLanes] = {}, error = 0;
     for (int first = 0; first < dim; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -60,9 +58,16 @@ class IntegerProduct {
       }
     }
     for (const float each : errors) error += each;
+    return error / factor;
+  }
+
+ private:
+  static float packQuery(const float* query, int member, int dim, float* quad) {
+    int16_t values[kMaxHeadDim], operands[kMaxHeadDim];
+    const float error = quantize(query, member, dim, quad, values);
     for (int channel = 0; channel < dim; channel += kChannels) Dot::orderQuery(values + channel, operands + channel);
     Products<Math>::packQuery(reinterpret_cast<const char*>(operands), member, dim, quad + kLanes);
-    return error / factor;
+    return error;
   }
 
   static void score(const Stretch& stretch, const float* quad, const Scores& to, Prefetcher& prefetcher) {

@@ -94,8 +94,8 @@ struct alignas(32) ByteTables {
 template <typename Math, int kCount>
 struct Operands : Reader {
   static constexpr int kVectors = kCount;
-  // A span of one word is not worth a load of its own.
-  static constexpr int kMostQuads = Math::kLanes == kQuad ? kMaxRowsPerHead / kQuad : 1;
+  // A span of one channel is not worth a load of its own.
+  static constexpr int kMostQuads = Math::kLanes == kQuad && Math::kOperand == Element::kFloat32 ? kMaxRows / kQuad : 1;
   static constexpr bool kIsOperand = true;
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {

@@ -11,7 +11,7 @@ class Side {
   using Many = ManyRows<Math>;
   using Floats = typename Math::Floats;
   static constexpr int kLanes = P::kLanes, kSpan = P::kSpan, kPerWord = P::kPerWord;
-  static constexpr int kMostQuadsInPlace = 4;  // more are worth a compact copy of values that need no widening
+  static constexpr int kMostQuadsInPlace = kSpan > 1 ? 4 : 1;  // more are worth a compact copy of values as they are
 
   static constexpr float kMostLogitError = 0x1p-8F;  // that integers may cause: as much as a bfloat16 weight has
 
