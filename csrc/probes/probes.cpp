@@ -1,6 +1,7 @@
 #include "probes/probes.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <numeric>
 #include <string_view>
@@ -8,10 +9,6 @@
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 
-#ifdef XQA_ARM_KERNELS
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
 #ifdef XQA_AMX_KERNELS
 #include "cpu/kernel/matrix_unit.h"
 #endif
@@ -19,19 +16,19 @@
 namespace xqa::probes {
 namespace {
 
-constexpr int kLineBytes = 64;
+constexpr int kLineBytes = 64, kLaneBytes = 4;
 // Each half of these words is a one.
-[[maybe_unused]] constexpr float kPairOfBFloat16Ones = 1 + 0x3f80 * 0x1p-23F;
-[[maybe_unused]] constexpr int kPairOfInt16Ones = 0x10001;
+[[maybe_unused]] constexpr float kBFloat16Ones = 1 + 0x3f80 * 0x1p-23F;
+[[maybe_unused]] constexpr int kInt16Ones = 0x10001;
 
 template <typename Lane, int kBytes>
 using Vector [[gnu::vector_size(kBytes)]] = Lane;
 
-template <typename Lanes>
+template <typename Lane, typename Lanes>
 double total(const Lanes& lanes) {
-  double sum = 0;
-  for (size_t lane = 0; lane < sizeof lanes / sizeof lanes[0]; ++lane) sum += lanes[lane];
-  return sum;
+  Lane each[sizeof(Lanes) / kLaneBytes];
+  std::memcpy(each, &lanes, sizeof lanes);
+  return std::accumulate(std::begin(each), std::end(each), 0.0);
 }
 
 struct Streams {
@@ -56,97 +53,39 @@ double sumStreams(const Streams& streams) {
     for (int stream = 0; stream < streams.count; ++stream) add(stream * length + line);
   }
   for (int64_t line = length * streams.count; line < streams.lines; ++line) add(line);
-  double sum = 0;
-  for (const Floats& each : sums) sum += total(each);
-  return sum;
+  return total<float>(sums);
 }
 
-using Read = double (*)(const Streams&);
+// Each multiplier adds 1 x 1 over and over, so its result is the number of multiply-adds that were really done.
 using Multipliers = std::map<std::string, double (*)(int steps)>;
+constexpr int kChains = 14;  // of sums, which with two more registers fill AVX2's
 
-// Each multiplier adds 1 x 1 over and over, so its result is the number of multiply-adds that were really done. The
-// loops are assembly, in which `code` adds to register `i` of 14, since a compiler would shorten them or add moves.
-constexpr int kChains = 14;
-#define XQA_EACH_CHAIN(code) ".irp i,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" code "\n.endr\n"
-
-// clang-format off
-#ifdef XQA_X86_KERNELS
-// Register 14 is spare, and 15 holds the ones.
-#define XQA_MULTIPLIER(name, Lane, one, registers, bytes, code)                                                  \
-  double name(int steps) {                                                                                       \
-    const Lane ones = one;                                                                                       \
-    Lane sums[kChains * (bytes) / 4]{};                                                                          \
-    asm volatile("vzeroall\n vbroadcastss %[ones], %%" registers "15\n"                                          \
-                 "1:" XQA_EACH_CHAIN(code) "dec %[steps]\n jg 1b\n"                                              \
-                 XQA_EACH_CHAIN("vmovups %%" registers "\\i, " #bytes " * \\i(%[sums])") "vzeroupper"            \
-                 : [steps] "+&r"(steps) : [ones] "m"(ones), [sums] "r"(sums)                                     \
-                 : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", \
-                   "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                                        \
-    return total(sums);                                                                                          \
+// `code` adds %2 x %2 to %0, and may use %1. It is assembly, since a compiler would shorten the loop.
+#define XQA_MULTIPLIER(features, Lane, bytes, one, code)                                         \
+  [](int steps) __attribute__((target(features))) {                                              \
+    Vector<Lane, bytes> sums[kChains]{}, spare{}, ones = spare + (one);                          \
+    for (int step = 0; step < steps; ++step) {                                                   \
+      _Pragma("GCC unroll 16") for (auto& sum : sums) {                                          \
+        asm volatile("\t" code : "+" XQA_VECTOR(sum), "+" XQA_VECTOR(spare) : XQA_VECTOR(ones)); \
+      }                                                                                          \
+    }                                                                                            \
+    return total<Lane>(sums);                                                                    \
   }
 
-XQA_MULTIPLIER(avx2Fma, float, 1, "ymm", 32, "vfmadd231ps %%ymm15, %%ymm15, %%ymm\\i")
-XQA_MULTIPLIER(avx2Madd, int, kPairOfInt16Ones, "ymm", 32,
-               "vpmaddwd %%ymm15, %%ymm15, %%ymm14\n vpaddd %%ymm14, %%ymm\\i, %%ymm\\i")
-XQA_MULTIPLIER(avx512Fma, float, 1, "zmm", 64, "vfmadd231ps %%zmm15, %%zmm15, %%zmm\\i")
-XQA_MULTIPLIER(avx512Madd, int, kPairOfInt16Ones, "zmm", 64,
-               "vpmaddwd %%zmm15, %%zmm15, %%zmm14\n vpaddd %%zmm14, %%zmm\\i, %%zmm\\i")
-XQA_MULTIPLIER(avx512Vnni, int, kPairOfInt16Ones, "zmm", 64, "vpdpwssd %%zmm15, %%zmm15, %%zmm\\i")
-XQA_MULTIPLIER(avx512Dot, float, kPairOfBFloat16Ones, "zmm", 64, "vdpbf16ps %%zmm15, %%zmm15, %%zmm\\i")
-
-// `flatten` pulls the template into a function that may use the wider registers.
-[[gnu::target("avx2"), gnu::flatten]] double readAvx2(const Streams& streams) { return sumStreams<32>(streams); }
-[[gnu::target("avx512f"), gnu::flatten]] double readAvx512(const Streams& streams) { return sumStreams<64>(streams); }
-#elif defined(XQA_ARM_KERNELS)
-// Register 15 holds the ones. The integer instructions take bytes, of which a 16-bit operand needs two, so it is right
-// that every other byte of their ones is 0.
-#define XQA_MULTIPLIER(name, Lane, one, architecture, code)                                                      \
-  [[gnu::target("arch=" architecture)]] double name(int steps) {                                                 \
-    const Lane ones = one;                                                                                       \
-    Lane sums[kChains * 4]{};                                                                                    \
-    asm volatile(XQA_EACH_CHAIN("movi v\\i\\().4s, 0") "ld1r {v15.4s}, [%[ones]]\n"                              \
-                 "1:" XQA_EACH_CHAIN(code) "subs %w[steps], %w[steps], 1\n b.gt 1b\n"                            \
-                 XQA_EACH_CHAIN("str q\\i, [%[sums], 16 * \\i]")                                                 \
-                 : [steps] "+&r"(steps) : [ones] "r"(&ones), [sums] "r"(sums)                                    \
-                 : "memory", "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9", "v10", "v11",     \
-                   "v12", "v13", "v15");                                                                         \
-    return total(sums);                                                                                          \
-  }
-
-XQA_MULTIPLIER(neonFma, float, 1, "armv8-a", "fmla v\\i\\().4s, v15.4s, v15.4s")
-XQA_MULTIPLIER(neonBfdot, float, kPairOfBFloat16Ones, "armv8.2-a+bf16", "bfdot v\\i\\().4s, v15.8h, v15.8h")
-XQA_MULTIPLIER(neonBfmmla, float, kPairOfBFloat16Ones, "armv8.2-a+bf16", "bfmmla v\\i\\().4s, v15.8h, v15.8h")
-XQA_MULTIPLIER(neonSdot, int, kPairOfInt16Ones, "armv8.2-a+dotprod", "sdot v\\i\\().4s, v15.16b, v15.16b")
-XQA_MULTIPLIER(neonSmmla, int, kPairOfInt16Ones, "armv8.2-a+i8mm", "smmla v\\i\\().4s, v15.16b, v15.16b")
-#endif
-// clang-format on
-
-// The chains start apart, so that the compiler cannot merge them, and the empty assembly keeps it from hoisting.
-double portable(int steps) {
-  using Floats = Vector<float, 16>;
-  Floats sums[kChains], ones = Floats{} + 1;
-  for (int chain = 0; chain < kChains; ++chain) sums[chain] = Floats{} + static_cast<float>(chain);
+double multiplyPortably(int steps) {
+  Vector<float, 16> sums[kChains]{}, ones = sums[0] + 1;
+  asm("" : "+m"(sums), "+m"(ones));  // or the compiler would know them
   for (int step = 0; step < steps; ++step) {
-#pragma GCC unroll 16
-    for (Floats& sum : sums) {
-#ifdef XQA_X86_KERNELS
-      asm volatile("" : "+x"(ones));
-#elif defined(XQA_ARM_KERNELS)
-      asm volatile("" : "+w"(ones));
-#endif
-      sum += ones * ones;
-    }
+    _Pragma("GCC unroll 16") for (auto& sum : sums) sum = sum * ones + ones;
   }
-  double count = 0;
-  for (int chain = 0; chain < kChains; ++chain) count += total<Floats>(sums[chain] - static_cast<float>(chain));
-  return count;
+  return total<float>(sums);
 }
 
 #ifdef XQA_AMX_KERNELS
 double multiplyOnAmx(int steps) {
   using Unit = detail::cpu::MatrixUnit;
   constexpr int kWords = Unit::kLines * Unit::kLines;
-  const std::vector<float> ones(kWords, kPairOfBFloat16Ones);
+  const std::vector<float> ones(kWords, kBFloat16Ones);
   std::vector<float> sums(4 * kWords);
   const Unit unit(Unit::kLines);
   Unit::load<6>(ones.data(), Unit::kLineBytes);
@@ -167,35 +106,51 @@ double multiplyOnAmx(int steps) {
 }
 #endif
 
-struct Loops {
-  Read read;
-  Multipliers multipliers;
-};
-
 // All that the kernels' instruction set has, whether or not a kernel uses it.
-Loops chooseLoops() {
-  [[maybe_unused]] const std::string_view isa = detail::cpu::chooseIsa().name;
+Multipliers findMultipliers() {
+  const std::string_view isa = detail::cpu::chooseIsa().name;
+  if (isa == "portable") return {{"fp32 portable", multiplyPortably}};
+  Multipliers found;
 #ifdef XQA_X86_KERNELS
-  if (isa == "avx2") return {readAvx2, {{"fp32 vfmadd", avx2Fma}, {"int16 vpmaddwd", avx2Madd}}};
-  if (isa != "portable") {
-    Multipliers found{{"fp32 vfmadd", avx512Fma}, {"int16 vpmaddwd", avx512Madd}};
-    if (__builtin_cpu_supports("avx512vnni")) found["int16 vpdpwssd"] = avx512Vnni;
-    if (isa == "avx512_bf16") found["bf16 vdpbf16ps"] = avx512Dot;
+#define XQA_VECTOR "x"
+#define XQA_MADD "vpmaddwd %2, %2, %1\n vpaddd %1, %0, %0"
+  if (isa == "avx2") {
+    return {{"fp32 vfmadd", XQA_MULTIPLIER("avx2", float, 32, 1, "vfmadd231ps %2, %2, %0")},
+            {"int16 vpmaddwd", XQA_MULTIPLIER("avx2", int, 32, kInt16Ones, XQA_MADD)}};
+  }
+  found["fp32 vfmadd"] = XQA_MULTIPLIER("avx512f", float, 64, 1, "vfmadd231ps %2, %2, %0");
+  found["int16 vpmaddwd"] = XQA_MULTIPLIER("avx512f", int, 64, kInt16Ones, XQA_MADD);
+  if (__builtin_cpu_supports("avx512vnni"))
+    found["int16 vpdpwssd"] = XQA_MULTIPLIER("avx512f", int, 64, kInt16Ones, "vpdpwssd %2, %2, %0");
+  if (isa == "avx512_bf16")
+    found["bf16 vdpbf16ps"] = XQA_MULTIPLIER("avx512f", float, 64, kBFloat16Ones, "vdpbf16ps %2, %2, %0");
 #ifdef XQA_AMX_KERNELS
-    if (isa == "amx") found["bf16 tdpbf16ps"] = multiplyOnAmx;
+  if (isa == "amx") found["bf16 tdpbf16ps"] = multiplyOnAmx;
 #endif
-    return {readAvx512, found};
-  }
 #elif defined(XQA_ARM_KERNELS)
-  if (isa != "portable") {
-    Multipliers found{{"fp32 fmla", neonFma}};
-    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found["int16 sdot"] = neonSdot;
-    if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) found["int16 smmla"] = neonSmmla;
-    if (isa == "neon_bf16") found.insert({{"bf16 bfdot", neonBfdot}, {"bf16 bfmmla", neonBfmmla}});
-    return {sumStreams<16>, found};
+#define XQA_VECTOR "w"
+  // The integer instructions take bytes, of which a 16-bit operand needs two, so every other byte of their ones is 0.
+  found["fp32 fmla"] = XQA_MULTIPLIER("arch=armv8-a", float, 16, 1, "fmla %0.4s, %2.4s, %2.4s");
+  if (isa == "neon_bf16") {
+    found["bf16 bfmmla"] = XQA_MULTIPLIER("arch=armv8.6-a", float, 16, kBFloat16Ones, "bfmmla %0.4s, %2.8h, %2.8h");
+    found["int16 smmla"] = XQA_MULTIPLIER("arch=armv8.6-a", int, 16, kInt16Ones, "smmla %0.4s, %2.16b, %2.16b");
+  } else if (detail::cpu::chooseIsa().integerKeys != nullptr) {
+    found["int16 sdot"] = XQA_MULTIPLIER("arch=armv8.2-a+dotprod", int, 16, kInt16Ones, "sdot %0.4s, %2.16b, %2.16b");
   }
 #endif
-  return {sumStreams<16>, {{"fp32 portable", portable}}};
+  return found;
+}
+
+auto findReader() {
+#ifdef XQA_X86_KERNELS
+  const std::string_view isa = detail::cpu::chooseIsa().name;
+  // `flatten` pulls the template into a function that may use the wider registers.
+  if (isa == "avx2")
+    return +[](const Streams& s) __attribute__((target("avx2"), flatten)) { return sumStreams<32>(s); };
+  if (isa != "portable")
+    return +[](const Streams& s) __attribute__((target("avx512f"), flatten)) { return sumStreams<64>(s); };
+#endif
+  return sumStreams<16>;
 }
 
 template <typename Part>
@@ -208,7 +163,7 @@ double sumOfParts(int threads, int64_t parts, const Part& part) {
 }  // namespace
 
 double read(uintptr_t address, int64_t bytes, int streams, int ahead, int threads) {
-  const Read loop = chooseLoops().read;
+  const auto loop = findReader();
   const int64_t lines = bytes / kLineBytes, parts = int64_t{8} * threads;  // so that a slow thread holds up little
   return sumOfParts(threads, parts, [&](int64_t part) {
     const int64_t first = lines * part / parts, count = lines * (part + 1) / parts - first;
@@ -218,12 +173,12 @@ double read(uintptr_t address, int64_t bytes, int streams, int ahead, int thread
 
 std::vector<std::string> multipliers() {
   std::vector<std::string> names;
-  for (const auto& multiplier : chooseLoops().multipliers) names.push_back(multiplier.first);
+  for (const auto& multiplier : findMultipliers()) names.push_back(multiplier.first);
   return names;
 }
 
 double multiply(const std::string& multiplier, int steps, int threads) {
-  const auto loop = chooseLoops().multipliers.at(multiplier);
+  const auto loop = findMultipliers().at(multiplier);
   return sumOfParts(threads, threads, [&](int64_t) { return loop(steps); });
 }
 
