@@ -18,13 +18,13 @@ from support.docs import ROOT
 import xqa
 from xqa import _C, _cli
 from xqa._cli.bench import add_arguments, aims, command, contenders, floor, inputs, measure, peers, report
-from xqa._cli.bench.entries import ENTRIES
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.peers.flashinfer import FLASHINFER_XQA
 from xqa._cli.bench.workloads import CACHES, GROUPS, WORKLOADS, Workload
 
 CPU, BF16, WIDE = torch.device("cpu"), torch.bfloat16, xqa.KVFormat.of("bf16")
 RAGGED = Workload("ragged", 8, 2, 64, (150, 20, 20))
+FIGURES = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/figures.py")))
 HEADLINE = contenders.xqa_contender("hnd", BF16)
 
 
@@ -75,12 +75,12 @@ def test_the_whole_grid_gives_tables_json_and_a_plot(small_grid, tmp_path, capsy
         ours = [row for row in result["rows"] if row["library"] == "xqa"]
         variants = ["hnd", *(f"hnd, {name}" for name in work.controls()), "nhd", "linear", "fp8", "fp8-scaled", "int8"]
         variants += ["deepseek"] * (work.dim == 576)
-        variants += {"tiny": list(ENTRIES)[:-1], "tiny-latent": ["compat.flash_mla"]}.get(work.name, [])
         assert [row["variant"] for row in ours] == variants and not result["skipped"]
-        assert (len(result["rows"]) > len(ours)) == (work.name not in ("listed", "sparse", "chunk", "scores"))
+        assert (len(result["rows"]) > len(ours)) == (
+            work.name not in ("listed", "sparse", "chunk", "indexer", "scores")
+        )
         assert all(0 < row["error"] < 0.01 and row["seconds"] > 0 for row in ours)
-    printed = capsys.readouterr().out
-    assert all(text in printed for text in ("hnd x SDPA", "time over plain attention", "torch op's time over SDPA's"))
+    assert "hnd x SDPA" in capsys.readouterr().out
     assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -291,7 +291,7 @@ def test_ratios_and_aims_from_known_times(monkeypatch):
     entrants = [HEADLINE, fp8, *(replace(each, library=FLASHINFER_XQA) for each in (HEADLINE, fp8))]
     result = measured(monkeypatch, RAGGED, entrants, [2, 1, 4, 3])
     assert [(row.floor_share, row.over_best_peer) for row in result.rows[:2]] == [(0.5, 2), (0.5, 3)]
-    assert [" ".join(line.split()) for line in aims.verdicts([result], "cuda")] == [
+    assert [" ".join(line.split()) for line in aims.verdicts(aims.gpu_aims([result]))] == [
         "MISSED share of measured bandwidth on large calls: 0.50 (ragged), against at least 0.9",
         "reached hnd's speed over the best peer: 2.00 (ragged), against at least 1",
         "reached fp8's speed over the best peer: 3.00 (ragged), against at least 1",
@@ -299,7 +299,8 @@ def test_ratios_and_aims_from_known_times(monkeypatch):
     ]
     assert "hnd x FlashInfer XQA: 2.00 (2.00 ragged), on 1 workloads" in report.summary([result])
     masked = measured(monkeypatch, replace(RAGGED, name="mask", mask="bool"), [HEADLINE], [2.4, 2])
-    assert aims.verdicts([masked], "cpu") == ["MISSED   time over plain attention: 1.20 (mask), against at most 1.1"]
+    verdicts = aims.verdicts(FIGURES.cpu_aims([masked]))
+    assert verdicts == ["MISSED   time over plain attention: 1.20 (mask), against at most 1.1"]
 
 
 def test_a_slow_contender_sits_rounds_out(monkeypatch):
@@ -315,7 +316,7 @@ def test_a_slow_contender_sits_rounds_out(monkeypatch):
 
 
 def test_a_calls_memory_is_seen_even_where_it_was_freed_before():
-    sizes = [measure.extra_bytes_of(lambda: torch.ones(4 << 20), CPU) for _ in range(3)]
+    sizes = [FIGURES.extra_bytes_of(lambda: torch.ones(4 << 20)) for _ in range(3)]
     assert all(12 << 20 < size < 24 << 20 for size in sizes)
 
 
@@ -359,8 +360,8 @@ def test_a_gpu_gets_rows_for_the_kernel_types_that_it_has(capability, flags, cou
     assert (len({each.name for each in chosen}), chosen[-1].variant) == (count, last)
 
 
-def test_one_command_fills_every_table_of_the_manual(small_grid, tmp_path, monkeypatch):
-    main = runpy.run_path(str(ROOT / "benchmarks/figures.py"))["main"]
+def test_one_command_fills_every_table_of_the_manual(small_grid, tmp_path, monkeypatch, capsys):
+    main = FIGURES.main
     before, page = (ROOT / "docs/performance.md").read_text(), tmp_path / "page.md"
     page.write_text(re.sub(r"(-->\n)(\|.*\n)*", r"\1", before))
     monkeypatch.setitem(main.__globals__, "PAGE", page)
@@ -371,3 +372,6 @@ def test_one_command_fills_every_table_of_the_manual(small_grid, tmp_path, monke
     after = page.read_text()
     assert after.count("-->\n| ") == before.count("-->") == 8 and "| Attending | 2 |" in after
     assert all(f"| `{name}` |" in before for name in WORKLOADS)
+    assert all(f"| `{name}` |" in after for name in FIGURES.ENTRIES) and "| PyTorch, transformers' indexer |" in after
+    printed = capsys.readouterr().out
+    assert "time over plain attention" in printed and "torch op's time over SDPA's" in printed

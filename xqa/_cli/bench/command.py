@@ -14,7 +14,7 @@ import torch
 
 import xqa
 from xqa._cli import describe_cpu_path
-from xqa._cli.bench import BATCH, LAYER, OPTIONS, aims, contenders, entries, peers, report
+from xqa._cli.bench import BATCH, LAYER, OPTIONS, aims, contenders, peers, report
 from xqa._cli.bench.floor import Probe, make_probes
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.measure import Result, measure
@@ -79,7 +79,6 @@ def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dty
     chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
     for cache in caches("hnd", "fp8"):
         chosen += [contenders.with_kernel(contenders.xqa_contender(cache, dtype), each) for each in named]
-    chosen += entries.contenders(dtype) if "auto" in kernel_types else []
     return chosen if options.no_peers else [*chosen, *peers.peers_on(device, dtype, not options.no_optional_peers)]
 
 
@@ -134,7 +133,7 @@ def main(options: Namespace) -> None:
     # A sweep's means are over all that it ran. Otherwise they are over the workloads that every peer can run.
     if len(alike := [result for result in results if options.sweep or result.workload in GROUPS["dense"]]) > 1:
         print(f"\n{report.summary(alike)}")
-    if verdicts := aims.verdicts(results, device.type):
+    if device.type == "cuda" and (verdicts := aims.verdicts(aims.gpu_aims(results))):
         print("\naims", *verdicts, sep="\n  ")
     print(f"\nWrote {path}")
     if plotted := [result for result in results if result.find("xqa", "hnd") and not result.workload.hot]:

@@ -83,7 +83,7 @@ def decode_arguments(inputs: Inputs, cache: str) -> tuple[tuple[Tensor, Any, Ten
     """The workload as a call of `decode_attention`."""
     work, format = inputs.workload, format_of(cache, inputs.dtype)
     layout: Layout = "NHD" if cache == "nhd" else "HND"
-    kv = inputs.linear(format) if cache == "linear" else inputs.paged(format, layout, BLOCK_SIZE)
+    kv = inputs.linear() if cache == "linear" else inputs.paged(format, layout, BLOCK_SIZE)
     given = {"window": work.window, "chunk": work.chunk, "mask": inputs.mask()}
     q, options = inputs.q, {name: value for name, value in given.items() if value is not None}
     if "mixed" in work.features:

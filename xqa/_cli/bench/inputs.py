@@ -19,12 +19,16 @@ DISTINCT_VECTORS = 16384
 LARGEST_LINEAR_BUFFER = 16 << 30
 REFERENCE_LOGITS = 1 << 25  # at once
 
-Gather = Callable[[Tensor, int], Tensor]  # from a table of vectors, and 0 for K or 1 for V, to a tensor of the cache
-
 
 def scale_of(format: KVFormat) -> float:
     """Of a whole cache."""
     return 1 / 32 if format.is_narrow and not format.scale_dtype else 1.0
+
+
+def rows_of(table: Tensor, choices: Tensor) -> Tensor:
+    """`table[choices]` for any dtype, and sooner."""
+    rows = table.view(torch.uint8).index_select(0, choices.flatten().to(table.device))
+    return rows.view(table.dtype).unflatten(0, choices.shape)
 
 
 class Inputs:
@@ -90,36 +94,33 @@ class Inputs:
     def new_tokens(self) -> tuple[Tensor, Tensor]:
         """The K and V of the new tokens, in the form of `q`."""
         newest = [choices[:, -q_len:] for choices, q_len in zip(self._choices, self.workload.q_lens, strict=True)]
-        kv = self._cache(self.wide, self._gather(torch.cat(newest, dim=1)[:, None], "NHD"), "NHD")
-        return kv.k[0], kv.v[0]
+        return self._wide(torch.cat(newest, dim=1), "NHD")
 
     def dense(self, requests: slice, layout: Layout) -> tuple[Tensor, Tensor]:
         """Requests of one length, a row each, in the queries' type."""
-        gather = self._gather(torch.stack(self._choices[requests], dim=1), layout)
-        kv = self._once((self._cache_number, requests.start, layout), lambda: self._cache(self.wide, gather, layout))
-        return kv.k, kv.v
+        choices = torch.stack(self._choices[requests], dim=1)
+        return self._once((self._cache_number, requests.start, layout), lambda: self._wide(choices, layout))
 
-    def linear(self, format: KVFormat) -> xqa.KVLinearBuffer:
+    def linear(self) -> xqa.KVLinearBuffer:
         """HND, with rows as long as the longest request. The slots past a request's end are never touched."""
         work = self.workload
         rows, slots = work.batch + work.padding, max(work.lengths)
-        if rows * slots * work.token_bytes(format) > LARGEST_LINEAR_BUFFER:
+        if rows * slots * work.token_bytes(self.wide) > LARGEST_LINEAR_BUFFER:
             raise MemoryError("the padded buffer would be too large")
-
-        def gather(vectors: Tensor, part: int) -> Tensor:
-            buffer = vectors.new_empty(rows, work.kv_heads, slots, vectors.shape[1])
-            for row, choices in enumerate(self._cached_choices()):
-                buffer[row, :, : choices.shape[1]] = self._gather(choices[:, None], "HND")(vectors, part)[0]
-            return buffer
-
-        return self._cache(format, gather, "HND")
+        k = self.q.new_empty(rows, work.kv_heads, slots, work.dim)
+        v = k[..., : work.out_dim] if work.latent else k.new_empty(*k.shape[:-1], work.out_dim)
+        for row, (length, choices) in enumerate(zip(work.lengths, self._cached_choices(), strict=True)):
+            k[row, :, :length], v[row, :, :length] = self._wide(choices, "HND")
+        return xqa.KVLinearBuffer(k, v, layout="HND")
 
     def paged(self, format: KVFormat, layout: Layout, block_size: int) -> xqa.KVBlockArray:
         """With its blocks in shuffled order. One that is appended to is nobody else's."""
 
-        def make() -> xqa.KVBlockArray:
-            blocks, table = self._shuffled_blocks(block_size)
-            return self._cache(format, self._gather(blocks, layout), layout, table)
+        def make() -> Any:
+            (blocks, table), scale = self._shuffled_blocks(block_size), scale_of(format)
+            return format.cache(
+                *self._stored(format, blocks, layout), table, layout=layout, k_scale=scale, v_scale=scale
+            )
 
         return make() if self.workload.appends else self._once((self._cache_number, format, layout, block_size), make)
 
@@ -151,8 +152,7 @@ class Inputs:
             positions = range(length - q_len, length)
             bounds = self.indices([(work.first_seen(position), position) for position in positions])
             tokens = torch.arange(work.first_seen(positions[0]), length) if lists is None else lists[request].cpu()
-            gather, tokens = self._gather(self._choices[request][:, None, tokens], "HND"), tokens.to(self.device)
-            k, v = gather(keys, 0)[0], gather(values, 1)[0]
+            (k, v), tokens = map(rows_of, (keys, values), self._choices[request][:, tokens].mT), tokens.to(self.device)
             queries = self.queries(slice(request, request + 1))[0].float().unflatten(1, (work.kv_heads, -1))
             at_once = max(1, REFERENCE_LOGITS // (work.heads * len(tokens)))
             for q, bound in zip(queries.split(at_once), bounds.split(at_once), strict=True):
@@ -189,29 +189,25 @@ class Inputs:
         rows = [first, *(torch.cat([first[:shared], row]) for row in others)]
         return blocks[:, places.argsort()], self.indices(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True))
 
-    def _cache(self, format: KVFormat, gather: Gather, layout: Layout, table: Tensor | None = None) -> Any:
-        def gathered(dim: int, side: int) -> Encoded:
+    def _stored(self, format: KVFormat, choices: Tensor, layout: Layout) -> tuple[Encoded, Encoded]:
+        """The keys and values of `choices`, which are [K or V, ..., tokens, kv_heads]."""
+
+        def gathered(dim: int, choices: Tensor) -> Encoded:
             parts = [part.to(self.device) for part in self._encoded(format, dim) if part is not None]
             if format.rotary_dtype:  # DeepSeek's tokens are packed records
-                return format.view(gather(torch.cat([part.view(torch.uint8) for part in parts], dim=1), side), dim)
-            return Encoded(*(gather(part, side) for part in parts))
+                return format.view(rows_of(torch.cat([part.view(torch.uint8) for part in parts], dim=1), choices), dim)
+            return Encoded(*(rows_of(part, choices) for part in parts))
 
-        work, keys, scale = self.workload, gathered(self.workload.dim, 0), scale_of(format)
-        values = format.latent_values(keys, work.out_dim) if work.latent else gathered(work.out_dim, 1)
-        return format.cache(keys, values, table, layout=layout, k_scale=scale, v_scale=scale)
+        work, choices = self.workload, choices.mT if layout == "HND" else choices
+        keys = gathered(work.dim, choices[0])
+        return keys, format.latent_values(keys, work.out_dim) if work.latent else gathered(work.out_dim, choices[1])
+
+    def _wide(self, choices: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        keys, values = self._stored(self.wide, choices, layout)
+        return keys.data, values.data
 
     def _encoded(self, format: KVFormat, dim: int) -> Encoded:
         return self._once((format, dim), lambda: format.encode(self._vectors[:, :dim] / scale_of(format)))
-
-    def _gather(self, choices: Tensor, layout: Layout) -> Gather:
-        """`choices` is [K or V, rows, slots, kv_heads]."""
-        choices = (choices.transpose(2, 3) if layout == "HND" else choices).to(self.device)
-
-        def gather(vectors: Tensor, part: int) -> Tensor:
-            gathered = vectors.view(torch.uint8).index_select(0, choices[part].flatten())
-            return gathered.view(vectors.dtype).unflatten(0, choices.shape[1:])
-
-        return gather
 
     def _once(self, key: tuple, make: Callable[[], Any]) -> Any:
         if key not in self._kept:

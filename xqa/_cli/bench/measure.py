@@ -1,13 +1,10 @@
 """Checks contenders' answers and times them in turn, on cold caches."""
 
-import ctypes
 import math
 import random
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -42,7 +39,6 @@ class Row:
     kernel: str | None
     narrow: bool  # whether the cache has 8 bits a value or fewer
     error: float
-    extra_bytes: int  # the most memory that a call takes, its result included
     seconds: float = math.nan
     spread: float = math.nan  # the samples' interquartile range over their median
     bytes_per_second: float = math.nan
@@ -96,22 +92,6 @@ def timer_of(calls: Sequence[Callable[[], object]], in_graph: bool = False) -> T
     return replay
 
 
-def extra_bytes_of(call: Callable[[], object], device: torch.device) -> int:
-    def peak() -> int:
-        if device.type == "cuda":
-            return torch.cuda.max_memory_allocated(device)
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed memory unseen
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = peak()
-    call()
-    return peak() - before
-
-
 def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
     """Of a contender that gives the right answer. A sample passes over so many caches that each is cold."""
     work, on_gpu = inputs.workload, inputs.device.type == "cuda"
@@ -123,7 +103,6 @@ def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
         error = inputs.error_of(first.result(first.call()), contender.format)
         if not error <= (TOLERANCE if contender.library == "xqa" else PEER_TOLERANCE):
             raise WrongAnswer(f"{contender.name} is off by {error:.1%} on {work.name}")
-        extra_bytes = extra_bytes_of(first.call, inputs.device) if work.scores else 0
         if work.hot:
             timer = timer_of([first.call] * HOT_CALLS)
         else:
@@ -134,8 +113,7 @@ def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
         with contender.setting():
             return timer()
 
-    row = Row(contender.library, contender.variant, first.kernel, contender.format.is_narrow, error, extra_bytes)
-    return row, sample
+    return Row(contender.library, contender.variant, first.kernel, contender.format.is_narrow, error), sample
 
 
 def interleave(timers: Sequence[Timer], rounds: int) -> list[list[float]]:

@@ -30,8 +30,8 @@ def table(result: Result) -> str:
         lines.append(
             f"  {row.name:{width}} {row.seconds * 1e6:10.1f} {row.spread:7.0%} {row.bytes_per_second / 1e9:8.1f}"
             f" {share:>9} {rows[0].seconds / row.seconds:12.2f} {ratio:>12} {row.error:7.2%}"
-            + f"  {row.extra_bytes / 2**20:.0f} MiB" * bool(result.workload.scores)
-            + "  plain PyTorch" * (row.kernel == "plain PyTorch")
+            + "  plain PyTorch"
+            * (row.kernel == "plain PyTorch")
         )
     lines += [f"  skipped {name}: {reason}" for name, reason in result.skipped.items()]
     return "\n".join(lines)

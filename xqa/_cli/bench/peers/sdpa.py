@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import xqa
 from xqa import KVFormat
-from xqa._cli.bench.contenders import BLOCK_SIZE, USUAL, Contender, Prepared, offering, only_for, with_best_tokens
+from xqa._cli.bench.contenders import BLOCK_SIZE, USUAL, Contender, Prepared, offering, only_for
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.workloads import Workload
 
@@ -76,12 +76,6 @@ def prepare_masked(inputs: Inputs) -> Prepared:
     return folded(inputs.queries(), *inputs.dense(slice(None), "HND"), inputs.mask())
 
 
-def prepare_indexer(inputs: Inputs) -> Prepared:
-    """The steps of DeepSeek-V3.2's indexer in transformers, between its projections and its top-k."""
-    q, (k, _), weights = inputs.queries(), inputs.dense(slice(None), "HND"), inputs.head_weights[:, None, None]
-    return with_best_tokens(lambda: weights @ (q.float() @ k.mT.float() * q.shape[-1] ** -0.5).relu())
-
-
 def prepare_indexing(inputs: Inputs) -> Prepared:
     """An append whose slots are worked out beforehand."""
     kv, q_len = inputs.paged(inputs.wide, "NHD", BLOCK_SIZE), inputs.workload.q_lens[0]
@@ -108,6 +102,5 @@ def contenders(device: torch.device, dtype: torch.dtype) -> Iterator[Contender]:
     for variant, (prepared, enters) in variants.items():
         for library, setting in settings.items() if on_gpu else [("SDPA", nullcontext)]:
             yield Contender(library, variant, wide, prepared, enters, setting)
-    yield Contender("PyTorch", "transformers' indexer", wide, prepare_indexer, only_for("index"))
     yield Contender("PyTorch", "two products", wide, partial(prepare, form=two_products), only_for("latent", "prefix"))
     yield Contender("PyTorch", "index_copy_", wide, prepare_indexing, only_for("append"))
