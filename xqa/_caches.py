@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from xqa._dispatch.call import CACHE_FIELDS, Call, channels_of
-from xqa._torch.inductor import UNPOOLED, find_pools, from_bytes
+from xqa._torch.inductor import find_pools, from_bytes
 
 Array = Any  # a torch.Tensor, or any array with `__dlpack__`
 Layout = Literal["HND", "NHD"]
@@ -16,7 +16,7 @@ def is_array(value: Any) -> bool:
 
 
 def require_array(name: str, value: Any) -> Array:
-    if not is_array(value):
+    if type(value) is not torch.Tensor and not is_array(value):
         raise TypeError(f"{name} must be a tensor or a DLPack array, not {type(value).__name__}")
     return value
 
@@ -33,41 +33,33 @@ class KVCache:
     k_token_scales = property(lambda self: self._array(2))
     v_token_scales = property(lambda self: self._array(3))
 
-    def __init__(
-        self,
-        k: Array,
-        v: Array,
-        layout: Layout,
-        scales: tuple[float | Array, float | Array],
-        token_scales: tuple[Array | None, Array | None],
-        single_use: bool,
-    ) -> None:
+    def _hold(self, layout: Layout, arrays: tuple[Array, ...], scales: tuple[Any, Any], single_use: bool) -> None:
+        """`arrays` are the CACHE_FIELDS."""
         if layout not in ("HND", "NHD"):
             raise ValueError(f"layout must be 'HND' or 'NHD', not {layout!r}")
-        self._k = require_array("k", k)
-        self._v = require_array("v", v)
-        self.layout = layout
-        self.k_scale, self.v_scale = scales
-        self._k_token_scales, self._v_token_scales = token_scales
-        self._find_pools(single_use)
+        if not type(arrays[0]) is type(arrays[1]) is torch.Tensor:
+            require_array("k", arrays[0])
+            require_array("v", arrays[1])
+        self.layout, (self.k_scale, self.v_scale) = layout, scales
+        self._k, self._v, self._k_token_scales, self._v_token_scales = arrays
+        self._pooled = None if single_use else find_pools(arrays)
 
-    def _find_pools(self, single_use: bool = False) -> None:
-        self._arrays = self._k, self._v, self._k_token_scales, self._v_token_scales
-        self._pooled = UNPOOLED if single_use else find_pools(self._arrays)
+    def _arrays(self) -> tuple[Array, ...]:
+        return self._k, self._v, self._k_token_scales, self._v_token_scales
 
     def __getstate__(self) -> dict[str, Any]:
         """pickle would make the pools separate copies, which a compiled call would then write in place of K and V."""
-        return {name: value for name, value in vars(self).items() if name not in ("_arrays", "_pooled")}
+        return vars(self) | {"_pooled": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._find_pools()
+        self._pooled = find_pools(self._arrays())
 
     def _array(self, index: int) -> Array:
-        view, dtypes = self._pooled.views[index], self._pooled.dtypes
-        if not torch.compiler.is_compiling() or view is None:
-            return self._arrays[index]
-        return view.view() if dtypes is None else from_bytes(view.view(), dtypes.split(",")[index])
+        pooled = self._pooled
+        if pooled is None or (view := pooled.views[index]) is None or not torch.compiler.is_compiling():
+            return self._arrays()[index]
+        return view.view() if pooled.dtypes is None else from_bytes(view.view(), pooled.dtypes.split(",")[index])
 
     @property
     def value_dim(self) -> int:
@@ -76,23 +68,6 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(k={_summary(self.k)}, v={_summary(self.v)}, layout={self.layout!r})"
-
-    def _fields(self) -> Call:
-        if torch.compiler.is_compiling():
-            fields: Call = {"layout": self.layout, "cache_dtypes": self._pooled.dtypes}
-            for index, view in enumerate(self._pooled.views):
-                fields[CACHE_FIELDS[index]] = self._arrays[index] if view is None else view.view()
-        else:
-            fields = {"k_cache": self._k, "v_cache": self._v, "layout": self.layout}
-            if self._k_token_scales is not None or self._v_token_scales is not None:
-                fields["k_token_scales"], fields["v_token_scales"] = self._k_token_scales, self._v_token_scales
-        fields["k_scale" if type(self.k_scale) is float or not is_array(self.k_scale) else "k_scales"] = self.k_scale
-        fields["v_scale" if type(self.v_scale) is float or not is_array(self.v_scale) else "v_scales"] = self.v_scale
-        self._add_addressing(fields)
-        return fields
-
-    def _add_addressing(self, fields: Call) -> None:
-        raise NotImplementedError
 
 
 class KVLinearBuffer(KVCache):
@@ -115,12 +90,9 @@ class KVLinearBuffer(KVCache):
         cache_indirection: Array | None = None,
         single_use: bool = False,
     ) -> None:
-        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales), single_use)
+        self._hold(layout, (k, v, k_token_scales, v_token_scales), (k_scale, v_scale), single_use)
         self.cyclic_from = cyclic_from
         self.cache_indirection = cache_indirection
-
-    def _add_addressing(self, fields: Call) -> None:
-        fields["cache_indirection"], fields["cyclic_from"] = self.cache_indirection, self.cyclic_from
 
 
 class KVBlockArray(KVCache):
@@ -139,13 +111,8 @@ class KVBlockArray(KVCache):
         v_token_scales: Array | None = None,
         single_use: bool = False,
     ) -> None:
-        super().__init__(k, v, layout, (k_scale, v_scale), (k_token_scales, v_token_scales), single_use)
+        self._hold(layout, (k, v, k_token_scales, v_token_scales), (k_scale, v_scale), single_use)
         self.block_table = require_array("block_table", block_table)
-
-    def _add_addressing(self, fields: Call) -> None:
-        if self.block_table is None:  # it would pass for a linear buffer
-            require_array("block_table", None)
-        fields["block_table"] = self.block_table
 
 
 class Rope:
@@ -167,10 +134,26 @@ class Rope:
 
 def fields_of(kv: KVCache, rope: Rope | None) -> Call:
     """The fields of a call that come from these two objects."""
-    if not isinstance(kv, KVCache):
+    if isinstance(kv, KVLinearBuffer):
+        fields = {"k_cache": kv._k, "v_cache": kv._v, "layout": kv.layout}
+        if kv.cache_indirection is not None or kv.cyclic_from is not None:
+            fields["cache_indirection"], fields["cyclic_from"] = kv.cache_indirection, kv.cyclic_from
+    elif isinstance(kv, KVBlockArray):
+        fields = {"k_cache": kv._k, "v_cache": kv._v, "layout": kv.layout, "block_table": kv.block_table}
+        if kv.block_table is None:  # it would pass for a linear buffer
+            require_array("block_table", None)
+    else:
         raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, not {type(kv).__name__}")
-    if rope is None:
-        return kv._fields()
-    if not isinstance(rope, Rope):
-        raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
-    return {**kv._fields(), "rope_cos": rope.cos, "rope_sin": rope.sin, "rope_interleaved": rope.interleaved}
+
+    if kv._k_token_scales is not None or kv._v_token_scales is not None:
+        fields["k_token_scales"], fields["v_token_scales"] = kv._k_token_scales, kv._v_token_scales
+    fields["k_scale" if type(kv.k_scale) is float or not is_array(kv.k_scale) else "k_scales"] = kv.k_scale
+    fields["v_scale" if type(kv.v_scale) is float or not is_array(kv.v_scale) else "v_scales"] = kv.v_scale
+    if kv._pooled is not None and torch.compiler.is_compiling():
+        fields |= {CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None}
+        fields["cache_dtypes"] = kv._pooled.dtypes
+    if rope is not None:
+        if not isinstance(rope, Rope):
+            raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
+        fields |= {"rope_cos": rope.cos, "rope_sin": rope.sin, "rope_interleaved": rope.interleaved}
+    return fields

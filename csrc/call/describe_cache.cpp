@@ -4,14 +4,6 @@
 #include "call/describer.h"
 
 namespace xqa::detail {
-namespace {
-
-int64_t channelsOf(const TensorView& tensor, Element type) {
-  const int64_t elements = std::min<int64_t>(tensor.shape[3], kMaxTokens);
-  return elements * bytesOf(tensor.dtype) * 8 / traitsOf(type).bits;
-}
-
-}  // namespace
 
 void Describer::describeCache() {
   const KVCache& kv = call_.kv;
@@ -27,8 +19,8 @@ void Describer::describeCache() {
   requireShape(v, {kv.k.shape[0], kv.k.shape[1], kv.k.shape[2], kv.v.shape[3]}, axes);
 
   problem_.kvHeads = atMost(kMaxHeads, kv.k.shape[headAxis()], k.name, "heads");
-  problem_.dim = atMost(kMaxHeadDim, channelsOf(kv.k, cache.k.type), k.name, "channels in its head dim");
-  problem_.valueDim = atMost(kMaxValueDim, channelsOf(kv.v, cache.v.type), v.name, "channels in its head dim");
+  problem_.dim = atMost(kMaxHeadDim, channelsOf(kv.k), k.name, "channels in its head dim");
+  problem_.valueDim = atMost(kMaxValueDim, channelsOf(kv.v), v.name, "channels in its head dim");
   if (problem_.kvHeads == 0 || problem_.dim == 0 || problem_.valueDim == 0) {
     refuse("kv needs at least one head and a head dim of at least 1, not ", shapeOf(kv.k), " and ", shapeOf(kv.v));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <type_traits>
 
 #include "kernels/params.h"
@@ -213,9 +214,6 @@ std::string KernelSpec::source() const {
          ") void " + name() + "(const __grid_constant__ " + entry.params + " params) { runKernel(params); }\n";
 }
 
-bool KernelSpec::operator<(const KernelSpec& other) const {
-  using Bytes = std::array<char, sizeof(KernelSpec)>;
-  return bitCast<Bytes>(*this) < bitCast<Bytes>(other);
-}
+bool KernelSpec::operator<(const KernelSpec& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
 
 }  // namespace xqa::detail

@@ -183,8 +183,8 @@ class CallReader::Values {
   }
 
   static bool isFirst(const char* name, const py::handle& value, const py::handle& first, const py::handle& second) {
-    if (value.equal(first)) return true;
-    if (value.equal(second)) return false;
+    if (value.is(first) || value.is(second)) return value.is(first);
+    if (value.equal(first) || value.equal(second)) return value.equal(first);
     refuse(name, " must be '", text(first), "' or '", text(second), "', not ", text(py::repr(value)));
   }
 
@@ -201,7 +201,7 @@ class CallReader::Values {
 };
 
 py::dict CallReader::fields() {
-  FlatCall defaults;
+  NativeCall defaults;
   py::dict result;
   for (const Field& field : kFields) {
     result[field.name] = std::visit([](const auto* place) { return declare(place); }, field.in(defaults));
@@ -223,7 +223,7 @@ CallReader::CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::
 
 NativeCall CallReader::read(const py::dict& call, Reading reading) const {
   Values values(*this, reading);
-  FlatCall flat;
+  NativeCall native;
   for (const auto& entry : call) {
     PyObject* index = PyDict_GetItem(fieldIndices_.ptr(), entry.first.ptr());
     if (index == nullptr) {
@@ -231,16 +231,14 @@ NativeCall CallReader::read(const py::dict& call, Reading reading) const {
       refuse<ArgumentTypeError>("a call has no field named ", text(entry.first));
     }
     const Field& field = kFields[PyLong_AsSize_t(index)];
-    std::visit([&](auto* place) { values.read(field.label, entry.second, *place); }, field.in(flat));
+    std::visit([&](auto* place) { values.read(field.label, entry.second, *place); }, field.in(native));
   }
-  if (!flat.blockTable) return {call, std::move(flat.params), flat.kv, values.deviceKey()};
-
-  if (flat.kv.cyclicFrom || flat.kv.cacheIndirection) {
+  if (native.blockTable && (native.kv.cyclicFrom || native.kv.cacheIndirection)) {
     refuse("cyclic_from and cache_indirection belong to a linear buffer, so they do not go with block_table");
   }
-  KVBlockArray paged({}, {}, flat.blockTable, flat.kv.layout);
-  static_cast<KVCache&>(paged) = flat.kv;
-  return {call, std::move(flat.params), paged, values.deviceKey()};
+  native.source = call;
+  native.device = values.deviceKey();
+  return native;
 }
 
 TensorView CallReader::viewOf(const py::handle& tensor) const {
@@ -261,10 +259,7 @@ bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
     }
     if (gradEnabled && value.attr(XQA_NAME("requires_grad")).ptr() == Py_True) return false;
     if (std::exchange(isFirst, false) && value.attr(XQA_NAME("is_meta")).ptr() == Py_True) return false;
-    // A lazily negated view's memory holds the opposite of its values.
-    const auto negated = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, XQA_NAME("is_neg").ptr()));
-    if (!negated) throw py::error_already_set();
-    return negated.ptr() != Py_True;
+    return invoke(isNegated_, value).ptr() != Py_True;  // its memory would hold the opposite of its values
   });
 }
 

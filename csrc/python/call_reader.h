@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <variant>
+#include <array>
 
 #include "python/dlpack.h"
 #include "xqa/kv_cache.h"
@@ -23,18 +23,37 @@ namespace py = pybind11;
 // A device's key is this, a GPU's index, or less for a device that has no kernels.
 constexpr int64_t kCpuKey = -1;
 
+// Everything that a call may name. With a block table its cache is a KVBlockArray.
 struct NativeCall {
   py::object source;  // keeps the tensors alive
   XQAParams params;
-  std::variant<KVLinearBuffer, KVBlockArray> kv;
-  int64_t device;
+  KVLinearBuffer kv{{}, {}, KVLayout::kHND};
+  TensorView blockTable;
+  int64_t device = kCpuKey;
+
+  template <typename Action>
+  auto visit(const Action& action) const {
+    if (!blockTable) return action(params, kv);
+    KVBlockArray paged({}, {}, blockTable, kv.layout);
+    static_cast<KVCache&>(paged) = kv;
+    return action(params, paged);
+  }
 
   template <typename Action>
   auto withoutGil(const Action& action) const {
     const py::gil_scoped_release released;
-    return std::visit([&](const auto& cache) { return action(params, cache); }, kv);
+    return visit(action);
   }
 };
+
+// pybind11 would put the arguments in a tuple first.
+template <typename... Objects>
+py::object invoke(const py::handle& function, const Objects&... objects) {
+  const std::array<PyObject*, sizeof...(objects)> arguments{objects.ptr()...};
+  PyObject* result = PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr);
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
 enum class Reading {
   kAll,
@@ -65,7 +84,7 @@ class CallReader {
 
   py::tuple plainTypes_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
-  py::function inspect_;
+  py::function inspect_, isNegated_ = plainTypes_[0].attr("is_neg");
   py::dict fieldIndices_;
 };
 

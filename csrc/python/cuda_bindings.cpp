@@ -26,8 +26,10 @@ void bindSpecs(py::module_& module) {
   module.def("kernels_for", [](const std::vector<const python::NativeCall*>& calls, const std::vector<int>& archs) {
     std::set<KernelSpec> specs;
     for (const python::NativeCall* native : calls) {
-      const Call call = std::visit([&](const auto& kv) { return describe(native->params, kv); }, native->kv);
-      for (const int arch : archs) specs.merge(kernelsFor(call, arch));
+      native->visit([&](const XQAParams& params, const auto& kv) {
+        const Call call = describe(params, kv);
+        for (const int arch : archs) specs.merge(kernelsFor(call, arch));
+      });
     }
     return std::vector(specs.begin(), specs.end());
   });

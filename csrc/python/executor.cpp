@@ -1,11 +1,12 @@
 #include "python/executor.h"
 
+#include <algorithm>
 #include <array>
-#include <optional>
 #include <string>
 #include <utility>
 
 #include "call/call.h"
+#include "call/memory.h"
 #include "xqa/errors.h"
 
 namespace xqa::python {
@@ -15,7 +16,11 @@ using ImplType = DecoderXQAImpl::ImplType;
 
 constexpr std::array kImplTypes{ImplType::kPrecompiled, ImplType::kJIT, ImplType::kCPU};
 
-py::handle fieldOf(const py::dict& call, const py::handle& name) { return PyDict_GetItem(call.ptr(), name.ptr()); }
+// None if it is absent.
+py::handle fieldOf(const py::dict& call, const py::handle& name) {
+  PyObject* value = PyDict_GetItem(call.ptr(), name.ptr());
+  return value != nullptr ? value : Py_None;
+}
 
 // Null for "auto".
 DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
@@ -23,71 +28,73 @@ DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
   const auto is = [&](const char* text) {
     return PyUnicode_Check(name.ptr()) && PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
   };
-  if (!name || is("auto")) return nullptr;
+  if (is("auto") || !call.contains(XQA_NAME("impl"))) return nullptr;
   for (const ImplType type : kImplTypes) {
     if (is(runner.impl(type).capabilities().name)) return &runner.impl(type);
   }
   throw UnsupportedError("it is none of the core's implementations");
 }
 
-// Whether `out` is just like `q`, and so small that allocating it for a call that is then refused does no harm.
-bool isSmallAndLikeQueries(const TensorView& q, const TensorView& values) {
-  constexpr int64_t kSmall = 1 << 20;
-  int64_t elements = 1;
-  for (int axis = q.rank - 1; axis >= 0; elements *= q.shape[axis--]) {
-    if (q.shape[axis] > kSmall || elements > kSmall || (q.shape[axis] > 1 && q.strides[axis] != elements)) return false;
-  }
-  return q.rank > 2 && values.shape[3] == q.shape[q.rank - 1] && values.dtype != DataType::kFloat4E2M1x2;
-}
-
-// The shape that has `inner` for each of the queries' tokens.
-py::tuple perToken(const TensorView& q, std::initializer_list<int64_t> inner) {
-  const int outer = q.rank - 2, rank = outer + static_cast<int>(inner.size());
-  py::tuple sizes(rank);
-  for (int axis = 0; axis < rank; ++axis) sizes[axis] = axis < outer ? q.shape[axis] : inner.begin()[axis - outer];
-  return sizes;
-}
-
-// pybind11 would take a microsecond to pass the keywords.
-py::object emptyOf(const py::handle& like, const py::tuple& shape, const py::dict& keywords) {
-  PyObject* tensor = PyObject_Call(like.attr(XQA_NAME("new_empty")).ptr(), shape.ptr(), keywords.ptr());
-  if (tensor == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(tensor);
+// pybind11 would take a microsecond to pass the keyword.
+py::object emptyBeside(const py::handle& tensor, const py::handle& shape, const py::handle& dtype) {
+  static const py::handle keywords = py::make_tuple(XQA_NAME("dtype")).release();
+  const std::array arguments{tensor.ptr(), shape.ptr(), dtype.ptr()};
+  PyObject* result = PyObject_VectorcallMethod(XQA_NAME("new_empty").ptr(), arguments.data(), 2, keywords.ptr());
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace
 
-Executor::Executor(const CallReader& reader, py::function currentStream)
-    : reader_(reader), currentStream_(std::move(currentStream)) {}
+Executor::Executor(const CallReader& reader, const py::object& torch, py::function fallBack)
+    : reader_(reader),
+      fallBack_(std::move(fallBack)),
+      currentStream_(torch.attr("current_raw_stream")),
+      emptyOnCpu_(torch.attr("empty_strided_on_cpu")),
+      incrementVersion_(torch.attr("increment_versions")),
+      observers_(torch.attr("OBSERVERS")) {}
 
 void Executor::addResults(const py::dict& call, NativeCall& native, bool returnLse) const {
   XQAParams& params = native.params;
   if (!params.q) return;
   const py::handle q = fieldOf(call, XQA_NAME("q"));
-  const auto add = [&](const py::handle& name, const py::object& tensor) {
-    call[name] = tensor;
-    return reader_.viewOf(tensor);
-  };
   const bool scores = call.contains(XQA_NAME("scores"));
-  const TensorView values = std::visit([](const KVCache& cache) { return cache.v; }, native.kv);
-  const auto floats = [&](std::initializer_list<int64_t> inner) {
-    return emptyOf(q, perToken(params.q, inner), asFloat32_);
+  const auto checked = [&] {
+    return native.visit([&](XQAParams inputs, const auto& kv) {
+      if (scores) inputs.lse = inputs.headWeights = {};
+      return detail::checkArguments(inputs, kv);
+    });
   };
-  if (!scores && !params.out && isSmallAndLikeQueries(params.q, values)) {
-    params.out = add(XQA_NAME("out"), emptyLike_(q));
-    if (std::exchange(returnLse, false)) params.lse = add(XQA_NAME("lse"), floats({params.q.shape[params.q.rank - 2]}));
-  }
-  if (params.out && !returnLse) return;
+  if (params.q.rank < 3) checked();
 
-  // Checked first, since a broadcast view past the limits would make the results enormous.
-  XQAParams inputs = params;
-  if (scores) inputs.lse = inputs.headWeights = {};
-  const detail::Problem problem =
-      std::visit([&](const auto& cache) { return detail::checkArguments(inputs, cache); }, native.kv);
-  if (scores) params.scores = add(XQA_NAME("scores"), floats({problem.kvHeads, problem.cache.capacity}));
-  if (!scores && !params.out)
-    params.out = add(XQA_NAME("out"), emptyOf(q, perToken(params.q, {problem.heads, problem.valueDim}), py::dict()));
-  if (returnLse) params.lse = add(XQA_NAME("lse"), floats({problem.heads}));
+  // A result has `inner` for each of the queries' tokens.
+  const int outer = params.q.rank - 2;
+  const auto add = [&](const py::handle& name, std::initializer_list<int64_t> inner, const py::handle& dtype) {
+    constexpr int64_t kHarmless = 1 << 24;  // a broadcast view past the limits would make a result enormous
+    const int rank = outer + static_cast<int>(inner.size());
+    const py::tuple shape(rank), strides(rank);
+    int64_t elements = 1;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      const int64_t size = axis < outer ? params.q.shape[axis] : inner.begin()[axis - outer];
+      PyTuple_SET_ITEM(shape.ptr(), axis, py::int_(size).release().ptr());
+      PyTuple_SET_ITEM(strides.ptr(), axis, py::int_(elements).release().ptr());
+      if (size > kHarmless / elements) checked();
+      elements *= std::max<int64_t>(size, 1);
+    }
+    const py::object result =
+        native.device == kCpuKey ? invoke(emptyOnCpu_, shape, strides, dtype) : emptyBeside(q, shape, dtype);
+    call[name] = result;
+    return reader_.viewOf(result);
+  };
+
+  const int64_t heads = params.q.shape[outer];
+  if (scores) {
+    const detail::Problem problem = checked();
+    params.scores = add(XQA_NAME("scores"), {problem.kvHeads, problem.cache.capacity}, float32_);
+  } else if (!params.out) {
+    params.out = add(XQA_NAME("out"), {heads, detail::channelsOf(native.kv.v)}, q.attr(XQA_NAME("dtype")));
+  }
+  if (returnLse) params.lse = add(XQA_NAME("lse"), {heads}, float32_);
 }
 
 DecoderXQARunner& Executor::runnerFor(const py::dict& call, const NativeCall& native) {
@@ -103,7 +110,7 @@ DecoderXQARunner& Executor::runnerFor(const py::dict& call, const NativeCall& na
   return *runner;
 }
 
-void Executor::run(const py::dict& call, bool returnLse) {
+void Executor::run(const py::dict& call, bool returnLse) try {
   NativeCall native = reader_.read(call, Reading::kAll);
   addResults(call, native, returnLse);
   DecoderXQARunner& runner = runnerFor(call, native);
@@ -112,24 +119,43 @@ void Executor::run(const py::dict& call, bool returnLse) {
   Stream stream = nullptr;
   py::object workspace;  // torch's allocator is ordered by stream, so it may go as soon as the work is queued
   if (native.device == kCpuKey) {
-    native.params.numThreads = threadCount_().cast<int>();
+    native.params.numThreads = invoke(threadCount_).cast<int>();
   } else {
-    stream = reinterpret_cast<Stream>(currentStream_(native.device).cast<uintptr_t>());
+    stream = reinterpret_cast<Stream>(invoke(currentStream_, py::int_(native.device)).cast<uintptr_t>());
     native.params.allocateWorkspace = [&](size_t bytes) {
       const py::gil_scoped_acquire acquired;
-      workspace = emptyOf(fieldOf(call, XQA_NAME("k_cache")), py::make_tuple(bytes), asBytes_);
-      return reinterpret_cast<void*>(workspace.attr(XQA_NAME("data_ptr"))().cast<uintptr_t>());
+      workspace = emptyBeside(fieldOf(call, XQA_NAME("k_cache")), py::int_(bytes), uint8_);
+      return reinterpret_cast<void*>(invoke(workspace.attr(XQA_NAME("data_ptr"))).cast<uintptr_t>());
     };
   }
   native.withoutGil([&](const XQAParams& params, const auto& kv) {
     named != nullptr ? named->run(params, kv, stream) : static_cast<void>(runner.run(params, kv, stream));
   });
+} catch (const UnsupportedError& refusal) {
+  fallBack_(call, refusal.what());
 }
 
-bool Executor::runIfPlain(const py::dict& call, bool returnLse) {
-  if (!reader_.isPlain(call, isGradEnabled_().ptr() == Py_True)) return false;
+bool Executor::runIfUnobserved(const py::dict& call, bool returnLse) {
+  for (const auto& [observer, atRest] : observers_) {
+    if (!invoke(observer).is(atRest)) return false;
+  }
+  if (!reader_.isPlain(call, invoke(isGradEnabled_).ptr() == Py_True)) return false;
+  const py::handle out = fieldOf(call, XQA_NAME("out"));
   run(call, returnLse);
+  markWritten(call, out);
   return true;
+}
+
+void Executor::markWritten(const py::dict& call, const py::handle& out) const {
+  const auto mark = [&](const py::handle& tensor) {
+    if (!tensor.is_none()) invoke(incrementVersion_, py::make_tuple(tensor));
+  };
+  mark(out);
+  if (fieldOf(call, XQA_NAME("k")).is_none()) return;
+  for (const py::handle name :
+       {XQA_NAME("k_cache"), XQA_NAME("v_cache"), XQA_NAME("k_token_scales"), XQA_NAME("v_token_scales")}) {
+    mark(fieldOf(call, name));
+  }
 }
 
 std::map<std::string, Verdict> Executor::explain(const py::dict& call) {

@@ -4,28 +4,20 @@
 #include <optional>
 #include <variant>
 
-#include "xqa/kv_cache.h"
-#include "xqa/params.h"
+#include "python/call_reader.h"
 
 namespace xqa::python {
-
-// Everything that a call may name. With a block table its cache is a KVBlockArray.
-struct FlatCall {
-  XQAParams params;
-  KVLinearBuffer kv{{}, {}, KVLayout::kHND};
-  TensorView blockTable;
-};
 
 struct Field {
   using Place = std::variant<TensorView*, bool*, int64_t*, std::optional<int64_t>*, float*, std::optional<double>*,
                              KVLayout*, std::optional<XQAKernelType>*>;
 
   const char* name;
-  Place (*in)(FlatCall& call);
+  Place (*in)(NativeCall& call);
   const char* label = name;  // what the user calls it
 };
 
-#define XQA_AT(member) [](FlatCall& call) -> Field::Place { return &call.member; }
+#define XQA_AT(member) [](NativeCall& call) -> Field::Place { return &call.member; }
 
 // The torch ops take their types and defaults from here.
 inline constexpr Field kFields[]{

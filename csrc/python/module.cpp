@@ -58,9 +58,10 @@ void bindExecutor(py::module_& module) {
       .def_readonly("reason", &Verdict::reason);
 
   py::class_<Executor>(module, "Executor")
-      .def(py::init<const CallReader&, py::function>(), py::keep_alive<1, 2>())
+      .def(py::init<const CallReader&, const py::object&, py::function>(), py::keep_alive<1, 2>())
       .def("run", &Executor::run)
-      .def("run_if_plain", &Executor::runIfPlain)
+      .def("run_if_unobserved", &Executor::runIfUnobserved)
+      .def("mark_written", &Executor::markWritten)
       .def("explain", &Executor::explain);
 }
 

@@ -12,7 +12,7 @@ from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache
 from support.target import executor_that_sees_device
 
 import xqa
-from xqa._dispatch import execute, explain
+from xqa._dispatch import execute, explain, route
 from xqa._reference import attention
 
 without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
@@ -72,7 +72,7 @@ def test_named_implementation_that_cannot_serve_says_why(impl):
 @without_simulator
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA runner that cannot serve")
 def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
-    monkeypatch.setattr(execute, "executor", executor_that_sees_device(0))
+    monkeypatch.setattr(route, "executor", executor_that_sees_device(0))
     monkeypatch.setattr(execute, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -84,7 +84,7 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
 
 
 def test_a_device_without_kernels_runs_on_torch(monkeypatch):
-    for module in execute, explain:
+    for module in route, explain:
         monkeypatch.setattr(module, "executor", executor_that_sees_device(-7))
     monkeypatch.setattr(execute, "_warned", False)
     assert xqa.explain(*arguments()).impl == "torch"
@@ -93,7 +93,7 @@ def test_a_device_without_kernels_runs_on_torch(monkeypatch):
 
 
 def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
-    monkeypatch.setattr(execute, "executor", executor_that_sees_device(-1))
+    monkeypatch.setattr(route, "executor", executor_that_sees_device(-1))
     for seed in range(20):
         Problem(draw_spec(seed, **ANYTHING)).check("cpu")
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import xqa
 from xqa._attention import call_of
-from xqa._dispatch import execute
 from xqa._dispatch.call import CACHE_FIELDS
 from xqa._torch import ops
 
@@ -216,14 +216,14 @@ def test_one_graph_serves_every_batch(device):
 @pytest.fixture
 def addresses(monkeypatch):
     """Those of each call's cache, as the implementation gets it."""
-    seen, run = set(), execute.execute
+    seen, run = set(), ops.executor.run
 
     def spy(call, *wanted):
         seen.add(tuple(call[name].data_ptr() for name in CACHE_FIELDS if call.get(name) is not None))
         run(call, *wanted)
 
-    monkeypatch.setattr(ops, "execute", spy)
-    monkeypatch.setattr(ops, "execute_if_unobserved", lambda call, return_lse: False)
+    spied = SimpleNamespace(run=spy, run_if_unobserved=lambda *call: False, mark_written=ops.executor.mark_written)
+    monkeypatch.setattr(ops, "executor", spied)
     return seen
 
 

@@ -1,18 +1,20 @@
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import xqa
 from xqa import _C
-from xqa._dispatch.execute import inspect_tensor
+from xqa._dispatch.execute import fall_back, inspect_tensor
+from xqa._torch import private
 
 
 def executor_that_sees_device(key):
     """It reads tensors as in a torch without DLPack's exchange, and takes host memory to be that device's."""
     reader = _C.CallReader((torch.Tensor,), None, lambda tensor: (*inspect_tensor(tensor)[:-1], key))
-    return _C.Executor(reader, lambda index: 0)
+    return _C.Executor(reader, SimpleNamespace(**vars(private) | {"current_raw_stream": lambda index: 0}), fall_back)
 
 
 def is_left_to_the_jit(refusal):

@@ -4,15 +4,15 @@ import warnings
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from xqa import _C, _reference
-from xqa._dispatch.call import CACHE_FIELDS, Call, require_known_impl
+from xqa._dispatch.call import Call, require_known_impl
 from xqa._reference.attention import is_capturing
 from xqa._torch import private
 
 CPU_KEY = -1
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
+_warned = False
 
 
 def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
@@ -31,59 +31,24 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
 
 reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
 meta_reader = _C.CallReader((Tensor,), None, inspect_tensor)  # DLPack takes milliseconds to refuse each meta tensor
-executor = _C.Executor(reader, private.current_raw_stream)
-
-
-def execute(call: Call, return_lse: bool = False) -> None:
-    """Writes the call's `k` and `v` to the cache, adds the results that it lacks, and fills them."""
-    try:
-        executor.run(call, return_lse)
-    except _C.UnsupportedError as refusal:
-        _fall_back(call, refusal)
-
-
-def execute_if_unobserved(call: Call, return_lse: bool) -> bool:
-    """Executes the call unless something that traces, transforms or differentiates torch ops could tell."""
-    if private.are_ops_observed():
-        return False
-    out = call.get("out")
-    try:
-        if not executor.run_if_plain(call, return_lse):
-            return False
-    except _C.UnsupportedError as refusal:
-        _fall_back(call, refusal)
-    if out is not None or "k" in call:
-        mark_written(call, out)
-    return True
-
-
-def mark_written(call: Call, out: Tensor | None) -> None:
-    """Lets autograd notice that a tensor which it saved has changed."""
-    if call.get("k") is not None:
-        increment_version([call[name] for name in CACHE_FIELDS if call.get(name) is not None])
-    if out is not None:
-        increment_version(out)
 
 
 def obstacle_to_torch(call: Call) -> str:
     return "" if call.get("kernel_type") is None else "kernel_type names a CUDA kernel"
 
 
-def _fall_back(call: Call, refusal: _C.UnsupportedError) -> None:
+def fall_back(call: Call, refusal: str) -> None:
     """Runs the PyTorch implementation on a call that no kernel took, if its `impl` allows."""
+    global _warned
     impl, obstacle = call.get("impl", "auto"), obstacle_to_torch(call)
-    try:
-        require_known_impl(impl)
-        reader.read(call).check_arguments()
-        if impl not in ("auto", "torch") or obstacle:
-            raise _C.UnsupportedError(
-                f"impl={impl!r} cannot serve this call: {obstacle if impl == 'torch' else refusal}"
-            )
-        if impl == "auto":
-            _warn_once(str(refusal))
-        _run_torch(call)
-    except Exception as error:
-        raise error from None  # the refusal is not its cause
+    require_known_impl(impl)
+    reader.read(call).check_arguments()
+    if impl not in ("auto", "torch") or obstacle:
+        raise _C.UnsupportedError(f"impl={impl!r} cannot serve this call: {obstacle if impl == 'torch' else refusal}")
+    if impl == "auto" and not _warned:
+        _warned = True
+        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {refusal}", stacklevel=4)
+    _run_torch(call)
 
 
 def _run_torch(call: Call) -> None:
@@ -95,11 +60,4 @@ def _run_torch(call: Call) -> None:
     _reference.run(call)
 
 
-_warned = False
-
-
-def _warn_once(reason: str) -> None:
-    global _warned
-    if not _warned:
-        _warned = True
-        warnings.warn(f"xqa is using its plain PyTorch implementation, which is slow: {reason}", stacklevel=6)
+executor = _C.Executor(reader, private, fall_back)

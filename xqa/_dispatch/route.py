@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from xqa._caches import require_array
 from xqa._dispatch import dlpack
 from xqa._dispatch.call import Call, require_known_impl
-from xqa._dispatch.execute import execute_if_unobserved, reader
+from xqa._dispatch.execute import executor, reader
 from xqa._torch.private import is_default_device_the_only_mode, without_torch_function
 
 Op = Callable[[Call, bool], Call]  # takes a call and `return_lse`, and gives the results by name
@@ -15,13 +15,13 @@ Op = Callable[[Call, bool], Call]  # takes a call and `return_lse`, and gives th
 
 def route(call: Call, op: Op, return_lse: bool = False) -> Call:
     """Makes the call. What it returns has the results among its fields."""
+    if not is_dynamo_compiling() and executor.run_if_unobserved(call, return_lse):
+        return call
     if is_compiling():
         return op(call, return_lse)
-    if execute_if_unobserved(call, return_lse):
-        return call
     if is_default_device_the_only_mode():  # `torch.set_default_device` sends every tensor method through Python
         with without_torch_function():
-            if execute_if_unobserved(call, return_lse):
+            if executor.run_if_unobserved(call, return_lse):
                 return call
     return _through_dispatcher(call, op, return_lse)
 

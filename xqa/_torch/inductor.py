@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from xqa._dispatch.call import CACHE_FIELDS, E8M0
+from xqa._dispatch.call import E8M0
 from xqa._torch.private import base_of, has_storage, mark_static_address, storage_id
 
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
@@ -39,19 +39,17 @@ class Pooled(NamedTuple):
     dtypes: str | None = None
 
 
-UNPOOLED = Pooled((None,) * len(CACHE_FIELDS))
-
-
-def find_pools(arrays: tuple[Any, ...]) -> Pooled:
+def find_pools(arrays: tuple[Any, ...]) -> Pooled | None:
+    """None if a graph can be given the tensors themselves."""
     if torch.compiler.is_compiling():
-        return UNPOOLED
+        return None
     dtypes: dict[int, torch.dtype] = {}
     sliced, needs_bytes = set(), False
     for array in arrays:
         if array is None:
             continue
         if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
-            return UNPOOLED
+            return None
         storage, dtype = array.untyped_storage(), array.dtype
         buffer = storage_id(storage)
         needs_bytes |= dtypes.setdefault(buffer, dtype) is not dtype or dtype is E8M0
@@ -61,7 +59,7 @@ def find_pools(arrays: tuple[Any, ...]) -> Pooled:
         views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
         return Pooled(tuple(views), ",".join("" if x is None else str(x.dtype).removeprefix("torch.") for x in arrays))
     if not sliced:
-        return UNPOOLED
+        return None
     # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
     return Pooled(tuple([_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays]))
 

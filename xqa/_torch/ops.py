@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, empty_lse, empty_out, empty_scores
-from xqa._dispatch.execute import execute, execute_if_unobserved, mark_written
+from xqa._dispatch.execute import executor
 from xqa._torch.inductor import from_bytes
 from xqa._torch.private import is_in_forward_mode, run_below_autograd
 
@@ -22,17 +22,8 @@ _ROPE = {"rope_cos", "rope_sin", "rope_interleaved"}
 _OF_ATTENTION = {"rope_positions", "sinks", "out_scale", "out_scales"}
 _LEADING = {"q", "k_cache", "v_cache", "k", "v", "seq_lens", "layout", "out", "lse", "scores", "head_weights"}
 _ATTEND = set(FIELDS) - _LEADING - _ROPE - {"slots"}
-_APPEND = _ROPE | {
-    "rope_positions",
-    "block_table",
-    "cache_indirection",
-    "cyclic_from",
-    "cu_seqlens_q",
-    "slots",
-    "check",
-    "impl",
-}
-_APPEND |= {f"{side}_{name}" for side in "kv" for name in ("scale", "scales", "token_scales")}
+_APPEND = _ROPE | {"rope_positions", "block_table", "cache_indirection", "cyclic_from", "cu_seqlens_q", "slots"}
+_APPEND |= {"check", "impl"} | {f"{side}_{name}" for side in "kv" for name in ("scale", "scales", "token_scales")}
 
 Returns = Literal["nothing", "attention", "scores"]
 _RETURNS = {"nothing": ") -> ()", "attention": ", bool return_lse=False) -> (Tensor, Tensor)", "scores": ") -> Tensor"}
@@ -106,12 +97,12 @@ class _Op:
 
     def _run(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
         call = self._parse(arguments, cache_dtypes)
-        execute(call, return_lse)
+        executor.run(call, return_lse)
         return self._results(call)
 
     def _run_under_autograd(self, keys: Any, *arguments: Any, **options: Any) -> Any:
         call = self._parse(arguments)
-        if "cache_dtypes" not in options and execute_if_unobserved(call, options.get("return_lse", False)):
+        if "cache_dtypes" not in options and executor.run_if_unobserved(call, options.get("return_lse", False)):
             return self._results(call)
         if is_in_forward_mode() and any(map(_has_tangent, arguments)):
             raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
@@ -120,7 +111,7 @@ class _Op:
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
         results = run_below_autograd(self.overload, keys, *arguments, **options)
-        mark_written(call, call.get("out"))
+        executor.mark_written(call, call.get("out"))
         return results
 
 

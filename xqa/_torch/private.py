@@ -3,11 +3,12 @@
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled
 from torch._subclasses import FakeTensor, fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -19,9 +20,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for them in a trace
 
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's: it skips the dispatcher
 has_amx = torch.cpu._is_amx_tile_supported
 has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
 has_storage = torch._C._has_storage
+increment_versions = torch._C._increment_version
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 pytree = _pytree
@@ -30,17 +33,16 @@ without_torch_function = torch._C.DisableTorchFunction
 
 _linear_forward = torch.nn.Linear.forward
 
-
-def are_ops_observed() -> bool:
-    """By a mode, a transform, the tracer, the profiler or forward-mode differentiation."""
-    return bool(
-        _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
-    )
+# What shows that a mode, a transform, the tracer, the profiler or forward-mode differentiation observes torch's ops,
+# and its answer while none does.
+OBSERVERS = {
+    torch._C._len_torch_dispatch_stack: 0,
+    _is_torch_function_mode_enabled: False,
+    _are_functorch_transforms_active: False,
+    torch._C._get_tracing_state: None,
+    torch.autograd._profiler_enabled: False,
+    partial(getattr, forward_ad, "_current_level"): -1,
+}
 
 
 def are_ops_transformed() -> bool:
