@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import PreTrainedConfig
 from transformers.integrations.eager_paged import eager_paged_attention_forward
@@ -22,7 +23,16 @@ from ._latent import Latent
 from ._lazy import attend, dense, source_of
 from ._masks import MASK_TYPES, VISIBILITY, joined, mask_for_stock, mask_options
 from ._report import Report, note
-from ._rules import FLAGS, SERVED_IMPLEMENTATIONS, LayerRule, Step, added_options, eager_attention, unknown_keywords
+from ._rules import (
+    FLAGS,
+    SERVED_IMPLEMENTATIONS,
+    USUAL,
+    LayerRule,
+    Step,
+    added_options,
+    eager_attention,
+    unknown_keywords,
+)
 
 Impl = Literal["auto", "precompiled", "jit", "cpu", "torch"]
 Options = dict[str, Any]
@@ -34,6 +44,7 @@ _SAME_RESULT = {"impl", "kernel_type", "check", "batch_invariant"}
 _IS_RECENT_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _SDPA_HAS_AMX = {torch.float32: False, torch.float16: has_amx_for_fp16(), torch.bfloat16: has_amx()}
 _FASTER_AT_PREFILL = tuple(dtype for dtype, is_level in _SDPA_HAS_AMX.items() if _IS_RECENT_X86 and not is_level)
+_served_steps: set[Any] = set()  # their kinds
 
 
 class SwitchedConfig:
@@ -63,13 +74,38 @@ def attention(
 ) -> tuple[Tensor, Tensor | None]:
     if args:
         kwargs |= dict(zip(_POSITIONAL, args, strict=False))
+    config = module.config
+    if not isinstance(config, SwitchedConfig):
+        raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
+    kind = None if is_dynamo_compiling() else _kind_of_step(config, query, key, value, attention_mask, kwargs)
+    if kind and kind in _served_steps:  # a layer's weights evict this code, so judging it again costs more than SDPA
+        options = {} if attention_mask is None else mask_options(attention_mask, None, query, False)
+        config.report.served += 1
+        return attend(query.transpose(1, 2), key, value, impl=config.impl, scale=kwargs.get("scaling"), **options), None
+
     call = _Call(module, query, key, value, attention_mask, kwargs)
     result = call.serve()
     if isinstance(result, str):
-        note(call.config.report, result, expected=call.is_prefill or module.training)
+        note(config.report, result, expected=call.is_prefill or module.training)
         return call.pass_on(result)
-    note(call.config.report, None)
+    note(config.report, None)
+    if kind:
+        _served_steps.add(kind)
     return result, None
+
+
+def _kind_of_step(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> Any:
+    """All that `_Call` judges a usual decode step by, which leaves out its length. None for any other call."""
+    source, shape, keys = source_of(key, value), query.shape, key.shape
+    if shape[2] != 1 or type(query) is not Tensor or isinstance(source, (Latent, Packed)) or torch.is_grad_enabled():
+        return None
+    if config.may_add_options or not USUAL.issuperset(kwargs) or kwargs.get("dropout"):
+        return None
+    if config.stock._attn_implementation != "sdpa" or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
+        return None
+    types = query.dtype, key.dtype, value.dtype, query.device, source and getattr(source, "formats", None), config.impl
+    masked = mask is not None and (mask.dtype, mask.shape[1:2], mask.shape[3:] == keys[2:3])
+    return shape, keys[0], keys[1], value.shape[3], key.stride(3), value.stride(3), types, masked
 
 
 class _Call:
@@ -78,8 +114,6 @@ class _Call:
     def __init__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> None:
         self.layer, self.query, self.key, self.value, self.mask = layer, query, key, value, mask
         self.config, self.given, self.kwargs = layer.config, kwargs, kwargs
-        if not isinstance(self.config, SwitchedConfig):
-            raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
         self.implementation = self.config.stock._attn_implementation
         self.is_prefill = _is_prefill(query.shape[2], key.shape[2], mask)
 
@@ -158,8 +192,8 @@ class _Call:
             getattr(tensor, "requires_grad", False) for tensor in (query, key, value, *masks, *options.values())
         ):
             return "gradients are needed; use torch.no_grad()"
-        if key.shape[0] != query.shape[0] or key.stride(3) != 1 or value.stride(3) != 1 or query.stride(3) != 1:
-            return "the model broadcasts or rearranges its queries, keys or values"
+        if key.shape[0] != query.shape[0] or key.stride(3) != 1 or value.stride(3) != 1:
+            return "the model broadcasts or rearranges its keys or values"
         for mask in masks:
             if mask is not None and (mask.shape[3:] != key.shape[2:3] or mask.dtype not in MASK_TYPES):
                 return "the mask is not a bool or float [batch, heads, queries, keys]"
@@ -179,8 +213,6 @@ class _Call:
         if self.packed:
             return {"impl": self.config.impl} | self.packed.narrowed(options)
         bias = self.kwargs.get("position_bias")
-        if self.mask is None and bias is None and self.query.shape[2] == 1:  # the usual step sees every token
-            return {"impl": self.config.impl} | options
         seen = mask_options(self.mask, bias, self.query, needs_positions)
         if self._is_causal_without_mask():
             batch, _, queries, _ = self.query.shape

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import xqa
 from xqa._torch.private import (
@@ -93,33 +94,33 @@ def dense(states: Tensor) -> Tensor:
     return states.copy
 
 
-def _origin(states: Tensor) -> tuple[Any, Any]:
-    origin = getattr(states, "xqa_origin", _NOWHERE)
-    if origin is not _NOWHERE and torch.compiler.is_compiling():
-        refuse_if_written(states)
-    return origin
-
-
-def source_of(key: Tensor, value: Tensor) -> Source | None:
+def source_of(key: Tensor, value: Tensor, *, in_any_role: bool = False) -> Any:
     """Where both still lie, unless the model has replaced or edited either."""
-    (source, first), (other, second) = _origin(key), _origin(value)
-    return source if source is other and (first, second) == PARTS else None
+    (source, first), (other, second) = getattr(key, "xqa_origin", _NOWHERE), getattr(value, "xqa_origin", _NOWHERE)
+    if source is None or source is not other:
+        return None
+    if torch.compiler.is_compiling():
+        refuse_if_written(key)
+        refuse_if_written(value)
+    return source if in_any_role or (first, second) == PARTS else None
 
 
-def attend(q: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor | None = None, **options: Any) -> Tensor:
+def attend(q: Tensor, key: Any, value: Any, seq_lens: Tensor | None = None, **options: Any) -> Tensor:
     """`xqa.decode_attention` over what a cache's `update` returned, with tokens counted from the first of `key`."""
-    (source, first), (other, second) = _origin(key), _origin(value)
-    if source is other and hasattr(source, "attend"):
-        out = source.attend(q, (first, second), seq_lens, options)
+    source = source_of(key, value, in_any_role=True)
+    if hasattr(source, "attend"):
+        out = source.attend(q, (key.xqa_origin[1], value.xqa_origin[1]), seq_lens, options)
         if out is not None:
             return out
-    kv = xqa.KVLinearBuffer(dense(key), dense(value), layout="HND", single_use=True)
+    if not type(key) is type(value) is Tensor:
+        key, value = dense(key), dense(value)
+    kv = xqa.KVLinearBuffer(key, value, layout="HND", single_use=True)
     return xqa.decode_attention(q, kv, lengths(q, key.shape[2]) if seq_lens is None else seq_lens, **options)
 
 
 def lengths(rows: Tensor, length: int) -> Tensor:
     """`seq_lens` that are all the same. The layers of an eager step share one tensor, which nobody may write."""
-    if not torch.compiler.is_compiling() and type(rows) is Tensor:
+    if not is_dynamo_compiling() and type(rows) is Tensor:
         if rows.is_cpu:
             return _shared_lengths(rows.shape[0], length, "cpu")
         if rows.is_cuda and not torch.cuda.is_current_stream_capturing():

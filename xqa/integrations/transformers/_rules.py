@@ -19,6 +19,7 @@ _IN_THE_MASK = {"sliding_window", "is_causal", "position_bias", "block_indices",
 _NOT_ABOUT_ATTENTION = {"use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"}
 FLAGS = {"dropout", "output_attentions"}  # harmless while they are off
 _KNOWN = {*_OPTION_NAMES, *_IN_THE_MASK, *_NOT_ABOUT_ATTENTION, "position_ids"}
+USUAL = _KNOWN - {*_OPTION_NAMES, "position_bias"} | {"scaling", "dropout"}  # they give no option but `scale`
 
 # Layers whose `is_causal` is missing or misleading.
 _ROLES = {

@@ -97,7 +97,7 @@ class InPlace(DynamicLayer):
 
         if store.is_plain:
             tensors = store.pool.tensors
-            return tensors["k"].narrow(2, start, store.end - start), tensors["v"].narrow(2, start, store.end - start)
+            return tensors["k"][:, :, start : store.end], tensors["v"][:, :, start : store.end]
         if not is_prompt:
             return Stored(self, store, start, self._end, count).states()
         if torch.compiler.is_compiling():
@@ -194,7 +194,7 @@ class InPlace(DynamicLayer):
         store = self._settled_store() if self._tensors else self._store
         if store is None or self._end == self._start or store.kind != kind_of(k, v):
             return self._enter_store({"k": k, "v": v})
-        may_calibrate = not torch.compiler.is_compiling() and self._calibrates_at is not None
+        may_calibrate = self._calibrates_at is not None and not torch.compiler.is_compiling()
         if may_calibrate and self.get_seq_length() + count >= self._calibrates_at:
             return self._enter_store({"k": k, "v": v})
         if store.missed_budget:
