@@ -198,14 +198,14 @@ def test_a_wrong_answer_is_never_timed():
     result = measure.measure(given, [wrong], probes, rounds=1)
     assert not result.rows
     assert "off by" in result.skipped["peer, short"]
-    with pytest.raises(measure.WrongAnswer):
+    with pytest.raises(RuntimeError, match="off by"):
         measure.measure(given, [replace(wrong, library="xqa")], probes, rounds=1)
 
 
 @pytest.mark.parametrize("name", ["append", "append-prefill"])
 def test_an_append_that_writes_nothing_is_never_timed(name, monkeypatch):
     monkeypatch.setattr(xqa, "append_kv", lambda *arguments, **options: None)
-    with pytest.raises(measure.WrongAnswer):
+    with pytest.raises(RuntimeError, match="off by"):
         measure.enter(HEADLINE, Inputs(shrunk(WORKLOADS[name]), CPU))
 
 
@@ -330,10 +330,10 @@ def test_kernel_types_and_tunings_give_the_same_answer(impl, device):
     hopper = os.environ.get("PTXSIM_ARCH") == "sm_90" or (
         device != "cpu" and torch.cuda.get_device_capability()[0] == 9
     )
-    given, compiled = Inputs(RAGGED, torch.device(device)), contenders.xqa_contender("hnd", BF16, impl)
+    given = Inputs(RAGGED, torch.device(device))
     kernel_type, kernels = "hopper" if hopper else "ampere", set()
     for tuning in (contenders.TUNINGS[0], contenders.TUNINGS[-1]):
-        contender = contenders.with_kernel(compiled, kernel_type, **tuning)
+        contender = contenders.xqa_contender("hnd", BF16, kernel_type, **tuning)
         with contender.setting():
             prepared = contender.prepare(given)
             assert given.error_of(prepared.call(), given.wide) < measure.TOLERANCE
@@ -348,7 +348,7 @@ def test_kernel_types_and_tunings_give_the_same_answer(impl, device):
         ((9, 0), "", 11, "fp8 hopper"),
         ((9, 0), "--kernel-type hopper", 2, "fp8 hopper"),
         ((9, 0), "--sweep", 96, "hnd hopper shortest_run=64"),
-        ((12, 0), "--sweep --cache fp8", 48, "fp8 auto shortest_run=64"),
+        ((12, 0), "--sweep --cache fp8", 48, "fp8 shortest_run=64"),
     ],
 )
 def test_a_gpu_gets_rows_for_the_kernel_types_that_it_has(capability, flags, count, last, monkeypatch):

@@ -71,10 +71,10 @@ def test_gpu_peers(workload, count, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", peers.OPTIONAL["cpu"])
+@pytest.mark.parametrize("name", peers.ON_CPU)
 def test_cpu_peers_that_are_installed(name, dtype):
     module = peers.optional_module(name) or pytest.skip(f"needs {name}")
-    contenders = list(peers.OPTIONAL["cpu"][name](module, dtype))
+    contenders = list(module.contenders(dtype))
     errors = [errors_of(contenders, workload, dtype) for workload in (RAGGED, DRAFTS, MIXED, LATENT, PREFIX)]
     assert {name for each in errors for name in each} == {contender.name for contender in contenders}
     assert max(error for each in errors for error in each.values()) < measure.PEER_TOLERANCE, errors

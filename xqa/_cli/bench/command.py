@@ -14,7 +14,8 @@ import torch
 
 import xqa
 from xqa._cli import describe_cpu_path
-from xqa._cli.bench import BATCH, LAYER, OPTIONS, aims, contenders, peers, report
+from xqa._cli.bench import BATCH, LAYER, OPTIONS, aims, peers, report
+from xqa._cli.bench.contenders import TUNINGS, Contender, xqa_contender
 from xqa._cli.bench.floor import Probe, make_probes
 from xqa._cli.bench.inputs import Inputs
 from xqa._cli.bench.measure import Result, measure
@@ -64,7 +65,7 @@ def own_workloads(options: Namespace) -> list[Workload]:
     return workloads
 
 
-def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dtype) -> list[contenders.Contender]:
+def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dtype) -> list[Contender]:
     def caches(*default: str) -> list[str]:
         names = options.cache or default
         return CACHES if "all" in names else list(dict.fromkeys(names))
@@ -73,12 +74,11 @@ def choose_contenders(options: Namespace, device: torch.device, dtype: torch.dty
     kernel_types = options.kernel_type or (["auto", "ampere", "hopper"] if has_both else ["auto"])
     named = [kernel_type for kernel_type in kernel_types if kernel_type != "auto"]
     if options.sweep:
-        pairs = product(caches("hnd"), named or ["auto"])
-        return [each for cache, kernel_type in pairs for each in contenders.swept(cache, dtype, kernel_type)]
+        settings = product(caches("hnd"), named or ["auto"], [{}, *TUNINGS])
+        return [xqa_contender(cache, dtype, kernel_type, **tuning) for cache, kernel_type, tuning in settings]
 
-    chosen = [contenders.xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
-    for cache in caches("hnd", "fp8"):
-        chosen += [contenders.with_kernel(contenders.xqa_contender(cache, dtype), each) for each in named]
+    chosen = [xqa_contender(cache, dtype) for cache in caches(*DEFAULT_CACHES) if "auto" in kernel_types]
+    chosen += [xqa_contender(cache, dtype, each) for cache in caches("hnd", "fp8") for each in named]
     return chosen if options.no_peers else [*chosen, *peers.peers_on(device, dtype, not options.no_optional_peers)]
 
 
@@ -115,7 +115,7 @@ def main(options: Namespace) -> None:
     path = options.out / f"{'sweep' if options.sweep else device.type}.json"
 
     @functools.cache
-    def field(dtype: torch.dtype) -> tuple[list[contenders.Contender], dict[str, Probe]]:
+    def field(dtype: torch.dtype) -> tuple[list[Contender], dict[str, Probe]]:
         entrants = choose_contenders(options, device, dtype)
         torch.set_num_threads(threads)  # after importing the peers, which may change it
         return entrants, make_probes(device, dtype)

@@ -121,12 +121,6 @@ def is_deepseek(work: Workload) -> bool:
     return work.latent and (work.dim, work.out_dim) == (576, 512) and not work.appends
 
 
-def xqa_contender(cache: str, dtype: torch.dtype, impl: str = "auto") -> Contender:
-    format = format_of(cache, dtype)
-    enters = is_deepseek if format.rotary_dtype else lambda work: True
-    return Contender("xqa", cache, format, partial(prepare_xqa, cache=cache, impl=impl), enters)
-
-
 @contextmanager
 def tuned(**tuning: int) -> Iterator[None]:
     _C.set_tuning(**tuning)
@@ -136,17 +130,13 @@ def tuned(**tuning: int) -> Iterator[None]:
         _C.set_tuning()
 
 
-def with_kernel(contender: Contender, kernel_type: str, **tuning: int) -> Contender:
-    return replace(
-        contender,
-        variant=" ".join([contender.variant, kernel_type, *(f"{name}={value}" for name, value in tuning.items())]),
-        prepare=partial(contender.prepare, **({} if kernel_type == "auto" else {"kernel_type": kernel_type})),
-        enters=lambda work: contender.enters(work) and not work.appends,
-        setting=partial(tuned, **tuning),
-    )
+def xqa_contender(cache: str, dtype: torch.dtype, kernel_type: str = "auto", **tuning: int) -> Contender:
+    format = format_of(cache, dtype)
+    choice: dict[str, Any] = {} if kernel_type == "auto" else {"kernel_type": kernel_type}
+    variant = " ".join([cache, *choice.values(), *(f"{name}={value}" for name, value in tuning.items())])
+    prepare = partial(prepare_xqa, cache=cache, impl="jit" if tuning else "auto", **choice)  # only the JIT can be tuned
 
+    def enters(work: Workload) -> bool:
+        return (is_deepseek(work) or not format.rotary_dtype) and (variant == cache or not work.appends)
 
-def swept(cache: str, dtype: torch.dtype, kernel_type: str) -> list[Contender]:
-    """As it ships, and then with each tuning, which only the JIT takes."""
-    shipped, compiled = xqa_contender(cache, dtype), xqa_contender(cache, dtype, "jit")
-    return [with_kernel(shipped, kernel_type), *(with_kernel(compiled, kernel_type, **each) for each in TUNINGS)]
+    return Contender("xqa", variant, format, prepare, enters, partial(tuned, **tuning) if tuning else nullcontext)

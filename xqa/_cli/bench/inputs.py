@@ -25,7 +25,7 @@ def scale_of(format: KVFormat) -> float:
     return 1 / 32 if format.is_narrow and not format.scale_dtype else 1.0
 
 
-def rows_of(table: Tensor, choices: Tensor) -> Tensor:
+def look_up(table: Tensor, choices: Tensor) -> Tensor:
     """`table[choices]` for any dtype, and sooner."""
     rows = table.view(torch.uint8).index_select(0, choices.flatten().to(table.device))
     return rows.view(table.dtype).unflatten(0, choices.shape)
@@ -152,7 +152,7 @@ class Inputs:
             positions = range(length - q_len, length)
             bounds = self.indices([(work.first_seen(position), position) for position in positions])
             tokens = torch.arange(work.first_seen(positions[0]), length) if lists is None else lists[request].cpu()
-            (k, v), tokens = map(rows_of, (keys, values), self._choices[request][:, tokens].mT), tokens.to(self.device)
+            (k, v), tokens = map(look_up, (keys, values), self._choices[request][:, tokens].mT), tokens.to(self.device)
             queries = self.queries(slice(request, request + 1))[0].float().unflatten(1, (work.kv_heads, -1))
             at_once = max(1, REFERENCE_LOGITS // (work.heads * len(tokens)))
             for q, bound in zip(queries.split(at_once), bounds.split(at_once), strict=True):
@@ -195,8 +195,8 @@ class Inputs:
         def gathered(dim: int, choices: Tensor) -> Encoded:
             parts = [part.to(self.device) for part in self._encoded(format, dim) if part is not None]
             if format.rotary_dtype:  # DeepSeek's tokens are packed records
-                return format.view(rows_of(torch.cat([part.view(torch.uint8) for part in parts], dim=1), choices), dim)
-            return Encoded(*(rows_of(part, choices) for part in parts))
+                return format.view(look_up(torch.cat([part.view(torch.uint8) for part in parts], dim=1), choices), dim)
+            return Encoded(*(look_up(part, choices) for part in parts))
 
         work, choices = self.workload, choices.mT if layout == "HND" else choices
         keys = gathered(work.dim, choices[0])

@@ -28,10 +28,6 @@ CALLS_PER_GRAPH = 10
 Timer = Callable[[], float]  # takes one sample, in seconds per call
 
 
-class WrongAnswer(RuntimeError):
-    pass
-
-
 @dataclass
 class Row:
     library: str
@@ -102,7 +98,7 @@ def enter(contender: Contender, inputs: Inputs) -> tuple[Row, Timer]:
         first = contender.prepare(inputs)
         error = inputs.error_of(first.result(first.call()), contender.format)
         if not error <= (TOLERANCE if contender.library == "xqa" else PEER_TOLERANCE):
-            raise WrongAnswer(f"{contender.name} is off by {error:.1%} on {work.name}")
+            raise RuntimeError(f"{contender.name} is off by {error:.1%} on {work.name}")
         if work.hot:
             timer = timer_of([first.call] * HOT_CALLS)
         else:

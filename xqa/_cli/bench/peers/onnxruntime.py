@@ -1,12 +1,12 @@
 """ONNX Runtime's GroupQueryAttention, which also appends the new tokens. The `onnx` package builds its model."""
 
-import importlib
 from collections.abc import Iterator
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
+import onnxruntime as ort
 import torch
+from onnx import TensorProto, helper
 from torch import Tensor
 
 from xqa import KVFormat
@@ -20,11 +20,9 @@ SCALES = ["k_scale", "v_scale"]
 
 
 @cache
-def session_for(ort: ModuleType, heads: int, kv_heads: int, format: KVFormat, threads: int) -> Any:
-    onnx = importlib.import_module("onnx")
-    helper, types = onnx.helper, onnx.TensorProto
-    real = types.FLOAT16 if format.dtype == torch.float16 else types.FLOAT
-    stored = types.INT8 if format.is_narrow else real
+def session_for(heads: int, kv_heads: int, format: KVFormat, threads: int) -> Any:
+    real = TensorProto.FLOAT16 if format.dtype == torch.float16 else TensorProto.FLOAT
+    stored = TensorProto.INT8 if format.is_narrow else real
 
     def declared(names: list[str], element_types: list[int]) -> list[Any]:
         return [helper.make_tensor_value_info(*each, None) for each in zip(names, element_types, strict=True)]
@@ -33,9 +31,9 @@ def session_for(ort: ModuleType, heads: int, kv_heads: int, format: KVFormat, th
     if format.is_narrow:
         names = [*INPUTS, *[""] * 5, *SCALES]
         attributes |= {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
-        scales = [helper.make_tensor(name, types.FLOAT, [1], [scale_of(format)]) for name in SCALES]
+        scales = [helper.make_tensor(name, TensorProto.FLOAT, [1], [scale_of(format)]) for name in SCALES]
     node = helper.make_node("GroupQueryAttention", names, OUTPUTS, domain="com.microsoft", **attributes)
-    inputs = declared(INPUTS, [real] * 3 + [stored] * 2 + [types.INT32] * 2)
+    inputs = declared(INPUTS, [real] * 3 + [stored] * 2 + [TensorProto.INT32] * 2)
     graph = helper.make_graph([node], "attention", inputs, declared(OUTPUTS, [real, stored, stored]), scales)
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("com.microsoft", 1)])
 
@@ -45,10 +43,10 @@ def session_for(ort: ModuleType, heads: int, kv_heads: int, format: KVFormat, th
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def one_call(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVFormat) -> Prepared:
+def one_call(q: Tensor, k: Tensor, v: Tensor, *, format: KVFormat) -> Prepared:
     """Past and present are bound to one buffer, so the cache is not copied."""
     (batch, q_len, heads, _), (_, kv_heads, length, _) = q.shape, k.shape
-    session = session_for(ort, heads, kv_heads, format, torch.get_num_threads())
+    session = session_for(heads, kv_heads, format, torch.get_num_threads())
     new = [q, *(each[:, :, -q_len:].transpose(1, 2) for each in (k, v))]
     new = [each.flatten(2).to(torch.float32 if format.is_narrow else format.dtype).contiguous() for each in new]
     caches = [(each / scale_of(format)).to(format.dtype) for each in (k, v)]
@@ -63,18 +61,18 @@ def one_call(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVForm
     return Prepared(lambda: (session.run_with_iobinding(binding), tensors), lambda _: out.view(q.shape))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *, ort: ModuleType, format: KVFormat) -> Prepared:
+def attention(q: Tensor, k: Tensor, v: Tensor, *, format: KVFormat) -> Prepared:
     """With several new tokens it takes one request at a time."""
     step = len(q) if q.shape[1] == 1 else 1
     parts = zip(q.split(step), k.split(step), v.split(step), strict=True)
-    return sdpa.one_after_another([one_call(*part, ort=ort, format=format) for part in parts])
+    return sdpa.one_after_another([one_call(*part, format=format) for part in parts])
 
 
-def contenders(ort: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+def contenders(dtype: torch.dtype) -> Iterator[Contender]:
     enters = offering("drafts", "prefill", "mixed")  # it has no blocks to share a prefix in
     formats = {"fp32": KVFormat(torch.float32), "INT8": INT8}
     if dtype != torch.float32:
         formats["fp16"] = KVFormat(torch.float16)
     for variant, format in formats.items():
-        prepare = partial(sdpa.prepare, form=partial(attention, ort=ort, format=format))
+        prepare = partial(sdpa.prepare, form=partial(attention, format=format))
         yield Contender("ONNX Runtime", variant, format, prepare, enters, with_own_threads)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
+import openvino as ov
 import torch
 from torch import Tensor
 
@@ -30,16 +30,16 @@ UNUSED = [
 ]
 
 
+def parameter(type_name: str, *shape: int) -> Any:
+    return ov.op.Parameter(getattr(ov.Type, type_name), ov.PartialShape(list(shape)))
+
+
+def constant(type_name: str, shape: list[int], value: float = 0) -> Any:
+    return ov.op.Constant(getattr(ov.Type, type_name), ov.Shape(shape), [value] * torch.Size(shape).numel())
+
+
 @cache
-def compiled(
-    ov: ModuleType, heads: int, kv_heads: int, dims: tuple[int, int], types: tuple[str, str], threads: int
-) -> Any:
-    def parameter(type_name: str, *shape: int) -> Any:
-        return ov.op.Parameter(getattr(ov.Type, type_name), ov.PartialShape(list(shape)))
-
-    def constant(type_name: str, shape: list[int], value: float = 0) -> Any:
-        return ov.op.Constant(getattr(ov.Type, type_name), ov.Shape(shape), [value] * torch.Size(shape).numel())
-
+def compiled(heads: int, kv_heads: int, dims: tuple[int, int], types: tuple[str, str], threads: int) -> Any:
     (dim, value_dim), (real, stored) = dims, types
     new = [parameter(real, -1, width) for width in (heads * dim, kv_heads * dim, kv_heads * value_dim)]
     caches = [parameter("dynamic", -1, -1, -1, -1) for _ in "kv"]
@@ -53,32 +53,29 @@ def compiled(
     model = ov.Model([node.output(0)], [*new, *caches, *indices, longest])
     settings = {"INFERENCE_PRECISION_HINT": real, "KV_CACHE_PRECISION": stored, "INFERENCE_NUM_THREADS": threads}
     # Pinning would bind the calling thread too, which every other contender uses.
-    return ov.Core().compile_model(
-        model, "CPU", settings | {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
-    )
+    settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
+    return ov.Core().compile_model(model, "CPU", settings)
 
 
-def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: KVFormat) -> Prepared:
+def prepare(inputs: Inputs, *, real: torch.dtype, format: KVFormat) -> Prepared:
     work, kv = inputs.workload, inputs.paged(inputs.wide, "NHD", BLOCK_SIZE)
     types, blocks = (PRECISIONS[real], PRECISIONS[format.dtype]), len(kv.k)
     filler, model = (
-        compiled(ov, heads, work.kv_heads, (work.dim, work.out_dim), types, torch.get_num_threads())
+        compiled(heads, work.kv_heads, (work.dim, work.out_dim), types, torch.get_num_threads())
         for heads in (work.kv_heads, work.heads)
     )
     ports = model.inputs[3:5]
     caches = [ov.Tensor(port.element_type, [blocks, *port.partial_shape[1:].to_shape()]) for port in ports]
 
-    def copied(tensor: Tensor, port: Any) -> Any:
-        copy = ov.Tensor(port.element_type, list(tensor.shape))
-        own = torch.from_numpy(copy.data)
-        (own.view(real) if tensor.is_floating_point() else own).copy_(tensor)
-        return copy
-
     def request_of(model: Any, new: list[Tensor], indices: list[Tensor], longest: int) -> Any:
         request = model.create_infer_request()
-        tensors = [*(each.flatten(1) for each in new), *caches, *indices, torch.tensor(longest)]
-        for port, tensor in zip(model.inputs, tensors, strict=True):
-            request.set_tensor(port, copied(tensor, port) if isinstance(tensor, Tensor) else tensor)
+        tensors = [*(each.flatten(1) for each in new), *indices, torch.tensor(longest)]
+        for port, tensor in zip([*model.inputs[:3], *model.inputs[5:]], tensors, strict=True):
+            copy = ov.Tensor(port.element_type, list(tensor.shape))
+            torch.from_numpy(copy.data).view(real if tensor.is_floating_point() else torch.int32).copy_(tensor)
+            request.set_tensor(port, copy)
+        for port, stored in zip(model.inputs[3:5], caches, strict=True):
+            request.set_tensor(port, stored)
         return request
 
     # The op stores its own cache: each block as a short request of its own, which costs little attention.
@@ -95,12 +92,12 @@ def prepare(inputs: Inputs, *, ov: ModuleType, real: torch.dtype, format: KVForm
     )
 
 
-def contenders(ov: ModuleType, dtype: torch.dtype) -> Iterator[Contender]:
+def contenders(dtype: torch.dtype) -> Iterator[Contender]:
     has_bfloat16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     real = torch.bfloat16 if has_bfloat16 and dtype != torch.float32 else torch.float32
     wide = KVFormat(real if real.itemsize == dtype.itemsize else torch.float16)
     # Its 8-bit cache gave wrong answers for keys of 576 channels and values of 512.
     for format, features in [(wide, ["latent", "value_dim"]), (INT8, [])]:
         variant = f"{PRECISIONS[real]}, cache of {PRECISIONS[format.dtype]}"
-        paged, enters = partial(prepare, ov=ov, real=real, format=format), offering(*USUAL, "mixed", *features)
+        paged, enters = partial(prepare, real=real, format=format), offering(*USUAL, "mixed", *features)
         yield Contender("OpenVINO", variant, format, paged, enters, with_own_threads)
