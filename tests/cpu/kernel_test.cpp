@@ -64,6 +64,8 @@ class Rows {
     return type_.decode(word >> bit % 8 & ~0U >> (32 - type_.bits));
   }
 
+  bool operator==(const Rows& other) const { return bytes_ == other.bytes_; }
+
   xqa::TensorView view(int first, int second, int third) const {
     return xqa::TensorView::contiguous(bytes_.data(), type_.dtype,
                                        {first, second, third, type_.bits == 4 ? width_ / 2 : width_});
@@ -127,6 +129,12 @@ void check(const Case& test, const std::string& path, std::mt19937& random) {
   params.lse = xqa::TensorView::contiguous(lse.data(), DataType::kFloat32, {1, 1, heads});
   xqa::DecoderXQARunner runner;
   expect(runner.explain(params, kv)[static_cast<int>(runner.run(params, kv))].kernel == path, "the path " + path);
+  if (test.query.dtype == DataType::kBFloat16) {
+    const Rows again = draw(test.query, heads, dim, 0, 1);
+    params.out = again.view(1, 1, heads);
+    runner.run(params, kv);
+    expect(again == out, "a repeat with the same bits");
+  }
   params.out = params.k = params.v = {};
   params.scores = xqa::TensorView::contiguous(scores.data(), DataType::kFloat32, {1, 1, kKvHeads, kBlocks * kSlots});
   runner.run(params, kv);
