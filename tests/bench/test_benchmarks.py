@@ -72,6 +72,7 @@ def test_the_whole_grid_gives_tables_json_and_a_plot(small_grid, tmp_path, capsy
     results = results_of(tmp_path)
     assert [result["workload"]["name"] for result in results] == list(WORKLOADS)
     for result, work in zip(results, WORKLOADS.values(), strict=True):
+        assert result["dtype"] == ("torch.float32" if work.hot else "torch.bfloat16")
         ours = [row for row in result["rows"] if row["library"] == "xqa"]
         variants = ["hnd", *(f"hnd, {name}" for name in work.controls()), "nhd", "linear", "fp8", "fp8-scaled", "int8"]
         variants += ["deepseek"] * (work.dim == 576)

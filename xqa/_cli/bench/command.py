@@ -128,7 +128,7 @@ def main(options: Namespace) -> None:
         dtype = xqa.KVFormat.of(name).dtype
         results.append(measure(Inputs(workload, device, dtype), *field(dtype), options.rounds))
         print(f"\n{workload}, {name}\n{report.table(results[-1])}", flush=True)
-        write(f"{title}, {options.dtype or 'bf16'}", results, path)
+        write(title, results, path)
 
     # A sweep's means are over all that it ran. Otherwise they are over the workloads that every peer can run.
     if len(alike := [result for result in results if options.sweep or result.workload in GROUPS["dense"]]) > 1:

@@ -51,6 +51,7 @@ class Row:
 @dataclass
 class Result:
     workload: Workload
+    dtype: str
     rates: dict[str, float]
     rows: list[Row]
     skipped: dict[str, str] = field(default_factory=dict)
@@ -171,4 +172,4 @@ def measure(inputs: Inputs, contenders: Sequence[Contender], probes: dict[str, P
         # A narrow cache competes with every peer; a wider one only with its like.
         peers = [peer.seconds for peer in rows if peer.library != "xqa" and (row.narrow or not peer.narrow)]
         row.over_best_peer = min(peers) / row.seconds if peers and given is inputs else None
-    return Result(work, rates, rows, skipped)
+    return Result(work, str(inputs.dtype), rates, rows, skipped)
