@@ -12,7 +12,7 @@ Layout = Literal["HND", "NHD"]
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or hasattr(value, "__dlpack__")
+    return type(value) is not float and (isinstance(value, torch.Tensor) or hasattr(value, "__dlpack__"))
 
 
 def require_array(name: str, value: Any) -> Array:
@@ -147,8 +147,10 @@ def fields_of(kv: KVCache, rope: Rope | None) -> Call:
 
     if kv._k_token_scales is not None or kv._v_token_scales is not None:
         fields["k_token_scales"], fields["v_token_scales"] = kv._k_token_scales, kv._v_token_scales
-    fields["k_scale" if type(kv.k_scale) is float or not is_array(kv.k_scale) else "k_scales"] = kv.k_scale
-    fields["v_scale" if type(kv.v_scale) is float or not is_array(kv.v_scale) else "v_scales"] = kv.v_scale
+    if type(kv.k_scale) is not float or kv.k_scale != 1.0:
+        fields["k_scales" if is_array(kv.k_scale) else "k_scale"] = kv.k_scale
+    if type(kv.v_scale) is not float or kv.v_scale != 1.0:
+        fields["v_scales" if is_array(kv.v_scale) else "v_scale"] = kv.v_scale
     if kv._pooled is not None and torch.compiler.is_compiling():
         fields |= {CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None}
         fields["cache_dtypes"] = kv._pooled.dtypes

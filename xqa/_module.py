@@ -43,11 +43,11 @@ class DecodeAttention(torch.nn.Module):
         scalars = {"scale": scale, "window": window, "sink_tokens": sink_tokens, "softcap": softcap, **others}
         scalars |= {"batch_invariant": batch_invariant, "impl": impl}
         for name, value in scalars.items():
-            if name not in ATTENTION_DEFAULTS or FIELDS.get(name, ("Tensor?",))[0] == "Tensor?":
+            if name not in ATTENTION_DEFAULTS or FIELDS.get(name, ("bool",))[0] == "Tensor?":
                 raise TypeError(f"a DecodeAttention cannot fix {name}")
             setattr(self, name, value)
         require_known_impl(impl)
-        reader.check_types(scalars)
+        reader.check_types({name: value for name, value in scalars.items() if name in FIELDS})
         self._scalars = tuple(scalars)
         self.rope_interleaved = rope is not None and rope.interleaved
         self._hold("sinks", sinks, persistent=True)

@@ -66,6 +66,7 @@ Arguments argumentsOf(const Call& call, const char* tableName) {
 
 std::vector<MemoryRange> rangesOf(const Call& call) {
   std::vector<MemoryRange> ranges;
+  ranges.reserve(std::tuple_size_v<Arguments>);
   for (const Argument& argument : argumentsOf(call, "table")) {
     if (!isEmpty(argument.tensor)) ranges.push_back(rangeOf(argument.tensor, argument.written));
   }

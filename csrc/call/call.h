@@ -17,14 +17,10 @@ struct Call {
   const TensorView& table;  // the block table or cache indirection; may be absent
 };
 
-// Checks everything that needs no tensor's contents, and throws ArgumentError.
-Call describe(const XQAParams& params, const KVLinearBuffer& kv);
-Call describe(const XQAParams& params, const KVBlockArray& kv);
-
-// The same checks, for a call whose `out` need not exist yet.
-Problem checkArguments(const XQAParams& params, const KVLinearBuffer& kv);
-Problem checkArguments(const XQAParams& params, const KVBlockArray& kv);
-// Those of them that need no tensor at all.
+// Checks everything that needs no tensor's contents, and throws ArgumentError. An optional `out` need not exist yet.
+enum class Out { kRequired, kOptional };
+Call describe(const XQAParams& params, const AnyKVCache& kv, Out out = Out::kRequired);
+// Those of the checks that need no tensor at all.
 void checkScalars(const XQAParams& params);
 
 // Throws ArgumentError for any request with a Fault, and for a table entry or slot that the call would use and that
@@ -35,7 +31,7 @@ void checkIndices(const Problem& problem);
 struct MemoryRange {
   const void* begin;
   size_t bytes;
-  bool written;
+  int written;  // as the simulator takes it
 };
 
 MemoryRange rangeOf(const TensorView& tensor, bool written = false);

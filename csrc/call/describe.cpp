@@ -6,29 +6,7 @@
 
 namespace xqa::detail {
 
-Call describe(const XQAParams& params, const KVLinearBuffer& kv) {
-  return Describer(params, kv).run(Describer::Out::kRequired);
-}
-
-Call describe(const XQAParams& params, const KVBlockArray& kv) {
-  return Describer(params, kv).run(Describer::Out::kRequired);
-}
-
-Problem checkArguments(const XQAParams& params, const KVLinearBuffer& kv) {
-  return Describer(params, kv).run(Describer::Out::kOptional).problem;
-}
-
-Problem checkArguments(const XQAParams& params, const KVBlockArray& kv) {
-  return Describer(params, kv).run(Describer::Out::kOptional).problem;
-}
-
-Describer::Describer(const XQAParams& params, const KVLinearBuffer& kv)
-    : call_{{}, params, kv, kv.cacheIndirection},
-      table_{"cache_indirection", call_.table},
-      cyclicFrom_(kv.cyclicFrom) {}
-
-Describer::Describer(const XQAParams& params, const KVBlockArray& kv)
-    : call_{{}, params, kv, kv.blockTable}, table_{"block_table", call_.table}, isPaged_(true) {}
+Call describe(const XQAParams& params, const AnyKVCache& kv, Out out) { return Describer(params, kv).run(out); }
 
 const Call& Describer::run(Out out) {
   requireAddressable(argumentsOf(call_, table_.name));
@@ -37,7 +15,7 @@ const Call& Describer::run(Out out) {
   describeCache();
   describeBatch();
   params_.slots ? describeSlots() : describeLengths();
-  isPaged_ ? describeBlockTable() : describeLinearBuffer();
+  kv_.isPaged ? describeBlockTable() : describeLinearBuffer();
   if (problem_.attends) {
     checkScalars(params_);
     describeQueries();

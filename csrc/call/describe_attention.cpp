@@ -60,7 +60,7 @@ void Describer::describeScores() {
   forbid("out_scale", params_.outScale.tensor || params_.outScale.value != 1);
   forbid("k", params_.k);
   forbid("sinks", params_.sinks);
-  forbid("cyclic_from, under which a slot is no token's index,", cyclicFrom_);
+  forbid("cyclic_from, under which a slot is no token's index,", kv_.cyclicFrom);
 
   const Argument scores{"scores", params_.scores}, weights{"head_weights", params_.headWeights},
       lse{"lse", params_.lse};

@@ -111,11 +111,11 @@ void Describer::describeLinearBuffer() {
   Cache& cache = problem_.cache;
   cache.addressing = table_.tensor ? Addressing::kIndirect : Addressing::kLinear;
   cache.capacity = cache.slotsPerRow;
-  if (cyclicFrom_) {
-    if (*cyclicFrom_ < 0 || *cyclicFrom_ >= cache.capacity) {
-      refuse("cyclic_from must be one of the buffer's ", cache.capacity, " slots, not ", *cyclicFrom_);
+  if (kv_.cyclicFrom) {
+    if (*kv_.cyclicFrom < 0 || *kv_.cyclicFrom >= cache.capacity) {
+      refuse("cyclic_from must be one of the buffer's ", cache.capacity, " slots, not ", *kv_.cyclicFrom);
     }
-    cache.cyclicFrom = static_cast<int>(*cyclicFrom_);
+    cache.cyclicFrom = static_cast<int>(*kv_.cyclicFrom);
     cache.lap = Divisor::of(cache.slotsPerRow - cache.cyclicFrom);
   }
   if (table_.tensor) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <initializer_list>
-#include <optional>
 
 #include "call/arguments.h"
 #include "call/call.h"
@@ -13,10 +12,8 @@ namespace xqa::detail {
 
 class Describer {
  public:
-  Describer(const XQAParams& params, const KVLinearBuffer& kv);
-  Describer(const XQAParams& params, const KVBlockArray& kv);
+  Describer(const XQAParams& params, const AnyKVCache& kv) : call_{{}, params, kv.tensors, kv.table}, kv_(kv) {}
 
-  enum class Out { kRequired, kOptional };
   const Call& run(Out out);
 
  private:
@@ -66,9 +63,8 @@ class Describer {
   Call call_;
   const XQAParams& params_ = call_.params;
   Problem& problem_ = call_.problem;
-  Argument table_;
-  bool isPaged_ = false;
-  std::optional<int64_t> cyclicFrom_;
+  const AnyKVCache& kv_;
+  Argument table_{kv_.isPaged ? "block_table" : "cache_indirection", kv_.table};
 };
 
 inline char* bytes(const TensorView& tensor) { return static_cast<char*>(tensor.data); }

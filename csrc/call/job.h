@@ -9,8 +9,7 @@
 namespace xqa::detail {
 
 struct Job {
-  template <typename KVCacheBuffer>
-  Job(const XQAParams& params, const KVCacheBuffer& kv, bool isDryRun = false)
+  Job(const XQAParams& params, const AnyKVCache& kv, bool isDryRun = false)
       : call(describe(params, kv)), isDryRun(isDryRun) {}
 
   bool refuse(const std::string& reason) {

@@ -49,17 +49,12 @@ struct Placement {
 
 // The seam for tests/ptxsim, a stand-in driver that runs kernels on host memory. A real driver lacks the symbol.
 Placement placeInSimulator(const Call& call) {
-  struct Range {
-    const void* begin;
-    size_t bytes;
-    int writable;
-  };
-  static const auto adopt = driverLibrary().find<int(const Range*, size_t, int*, Stream*)>("ptxsimAdoptHostMemory");
+  static const auto adopt =
+      driverLibrary().find<int(const MemoryRange*, size_t, int*, Stream*)>("ptxsimAdoptHostMemory");
   if (adopt == nullptr)
     throw UnsupportedError("the tensors are on the CPU, and this implementation needs a CUDA device");
 
-  std::vector<Range> ranges;
-  for (const MemoryRange& range : rangesOf(call)) ranges.push_back({range.begin, range.bytes, range.written});
+  const std::vector<MemoryRange> ranges = rangesOf(call);
   Placement placement{};
   if (const int result = adopt(ranges.data(), ranges.size(), &placement.device, &placement.stream.emplace())) {
     throwDriverError("ptxsimAdoptHostMemory", result);

@@ -106,6 +106,7 @@ class Planner {
   Planner(const Problem& problem, const PlanTarget& target) : problem_(problem), target_(target) {}
 
   Plan make() && {
+    plan_.launches.reserve(3);  // to append, attend and merge
     if (problem_.attends) reserveQueries();
     addAppend();
     if (givesScores(problem_)) {

@@ -31,28 +31,18 @@ struct NativeCall {
   TensorView blockTable;
   int64_t device = kCpuKey;
 
-  template <typename Action>
-  auto visit(const Action& action) const {
-    if (!blockTable) return action(params, kv);
-    KVBlockArray paged({}, {}, blockTable, kv.layout);
-    static_cast<KVCache&>(paged) = kv;
-    return action(params, paged);
-  }
-
-  template <typename Action>
-  auto withoutGil(const Action& action) const {
-    const py::gil_scoped_release released;
-    return visit(action);
-  }
+  AnyKVCache cache() const { return blockTable ? AnyKVCache(kv, blockTable) : AnyKVCache(kv); }
 };
+
+inline py::object owned(PyObject* result) {
+  return result != nullptr ? py::reinterpret_steal<py::object>(result) : throw py::error_already_set();
+}
 
 // pybind11 would put the arguments in a tuple first.
 template <typename... Objects>
 py::object invoke(const py::handle& function, const Objects&... objects) {
   const std::array<PyObject*, sizeof...(objects)> arguments{objects.ptr()...};
-  PyObject* result = PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr);
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  return owned(PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr));
 }
 
 enum class Reading {

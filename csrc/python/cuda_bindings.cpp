@@ -26,10 +26,8 @@ void bindSpecs(py::module_& module) {
   module.def("kernels_for", [](const std::vector<const python::NativeCall*>& calls, const std::vector<int>& archs) {
     std::set<KernelSpec> specs;
     for (const python::NativeCall* native : calls) {
-      native->visit([&](const XQAParams& params, const auto& kv) {
-        const Call call = describe(params, kv);
-        for (const int arch : archs) specs.merge(kernelsFor(call, arch));
-      });
+      const Call call = describe(native->params, native->cache());
+      for (const int arch : archs) specs.merge(kernelsFor(call, arch));
     }
     return std::vector(specs.begin(), specs.end());
   });

@@ -39,9 +39,7 @@ DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
 py::object emptyBeside(const py::handle& tensor, const py::handle& shape, const py::handle& dtype) {
   static const py::handle keywords = py::make_tuple(XQA_NAME("dtype")).release();
   const std::array arguments{tensor.ptr(), shape.ptr(), dtype.ptr()};
-  PyObject* result = PyObject_VectorcallMethod(XQA_NAME("new_empty").ptr(), arguments.data(), 2, keywords.ptr());
-  if (result == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+  return owned(PyObject_VectorcallMethod(XQA_NAME("new_empty").ptr(), arguments.data(), 2, keywords.ptr()));
 }
 
 }  // namespace
@@ -60,10 +58,9 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   const py::handle q = fieldOf(call, XQA_NAME("q"));
   const bool scores = call.contains(XQA_NAME("scores"));
   const auto checked = [&] {
-    return native.visit([&](XQAParams inputs, const auto& kv) {
-      if (scores) inputs.lse = inputs.headWeights = {};
-      return detail::checkArguments(inputs, kv);
-    });
+    XQAParams inputs = params;
+    if (scores) inputs.lse = inputs.headWeights = {};
+    return detail::describe(inputs, native.cache(), detail::Out::kOptional).problem;
   };
   if (params.q.rank < 3) checked();
 
@@ -128,9 +125,9 @@ void Executor::run(const py::dict& call, bool returnLse) try {
       return reinterpret_cast<void*>(invoke(workspace.attr(XQA_NAME("data_ptr"))).cast<uintptr_t>());
     };
   }
-  native.withoutGil([&](const XQAParams& params, const auto& kv) {
-    named != nullptr ? named->run(params, kv, stream) : static_cast<void>(runner.run(params, kv, stream));
-  });
+  const py::gil_scoped_release released;
+  if (named != nullptr) return named->run(native.params, native.cache(), stream);
+  runner.run(native.params, native.cache(), stream);
 } catch (const UnsupportedError& refusal) {
   fallBack_(call, refusal.what());
 }
@@ -158,19 +155,20 @@ void Executor::markWritten(const py::dict& call, const py::handle& out) const {
   }
 }
 
-std::map<std::string, Verdict> Executor::explain(const py::dict& call) {
+Executor::Verdicts Executor::explain(const py::dict& call) {
   NativeCall native = reader_.read(call, Reading::kAll);
   addResults(call, native, false);
   DecoderXQARunner& runner = runnerFor(call, native);
   DecoderXQAImpl* const named = namedImpl(runner, call);
-  return native.withoutGil([&](const XQAParams& params, const auto& kv) -> std::map<std::string, Verdict> {
-    if (named != nullptr) return {{named->capabilities().name, named->shouldUse(params, kv)}};
-    const auto verdicts = runner.explain(params, kv);
-    std::map<std::string, Verdict> byName;
-    for (const ImplType type : kImplTypes)
-      byName[runner.impl(type).capabilities().name] = verdicts[static_cast<size_t>(type)];
-    return byName;
-  });
+  const py::gil_scoped_release released;
+  const auto entry = [](const DecoderXQAImpl& impl, const Verdict& verdict) -> Verdicts::value_type {
+    return {impl.capabilities().name, {verdict ? std::optional(verdict.kernel) : std::nullopt, verdict.reason}};
+  };
+  if (named != nullptr) return {entry(*named, named->shouldUse(native.params, native.cache()))};
+  const auto verdicts = runner.explain(native.params, native.cache());
+  Verdicts byName;
+  for (const ImplType type : kImplTypes) byName.insert(entry(runner.impl(type), verdicts[static_cast<size_t>(type)]));
+  return byName;
 }
 
 }  // namespace xqa::python

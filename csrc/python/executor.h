@@ -23,8 +23,9 @@ class Executor {
   // Lets autograd notice that a tensor which it saved has changed.
   void markWritten(const py::dict& call, const py::handle& out) const;
 
-  // The verdicts of the implementations that the call's `impl` allows, by name.
-  std::map<std::string, Verdict> explain(const py::dict& call);
+  // The verdicts of the implementations that the call's `impl` allows, by name: a kernel or None, and a reason.
+  using Verdicts = std::map<std::string, std::pair<std::optional<std::string>, std::string>>;
+  Verdicts explain(const py::dict& call);
 
  private:
   void addResults(const py::dict& call, NativeCall& native, bool returnLse) const;

@@ -31,7 +31,7 @@ void bindCalls(py::module_& module) {
   module.attr("SCALE_GROUP_STEP") = detail::kScaleGroupStep;
 
   py::class_<NativeCall>(module, "NativeCall").def("check_arguments", [](const NativeCall& call) {
-    call.withoutGil([](const auto& params, const auto& kv) { detail::checkArguments(params, kv); });
+    detail::describe(call.params, call.cache(), detail::Out::kOptional);
   });
 
   py::class_<CallReader>(module, "CallReader")
@@ -45,18 +45,13 @@ void bindCalls(py::module_& module) {
            })
       // The index tensors and the draft mask must be in host memory; the rest may be anywhere.
       .def("check_indices", [](const CallReader& reader, const py::dict& call) {
-        reader.read(call, Reading::kAnyDevices).withoutGil([](const auto& params, const auto& kv) {
-          detail::checkIndices(detail::describe(params, kv).problem);
-        });
+        const NativeCall native = reader.read(call, Reading::kAnyDevices);
+        const py::gil_scoped_release released;
+        detail::checkIndices(detail::describe(native.params, native.cache()).problem);
       });
 }
 
 void bindExecutor(py::module_& module) {
-  py::class_<Verdict>(module, "Verdict")
-      .def_readonly("usable", &Verdict::usable)
-      .def_readonly("kernel", &Verdict::kernel)
-      .def_readonly("reason", &Verdict::reason);
-
   py::class_<Executor>(module, "Executor")
       .def(py::init<const CallReader&, const py::object&, py::function>(), py::keep_alive<1, 2>())
       .def("run", &Executor::run)

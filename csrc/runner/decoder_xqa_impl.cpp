@@ -8,11 +8,6 @@ namespace {
 
 using detail::Job;
 
-Verdict ask(DecoderXQAImpl& impl, Job&& job) {
-  impl.shouldUse(job);
-  return job.verdict;
-}
-
 Job& prepared(DecoderXQAImpl& impl, Job&& job) {
   if (!impl.shouldUse(job) || !impl.prepare(job)) throw UnsupportedError(job.verdict.reason);
   return job;
@@ -30,23 +25,15 @@ void DecoderXQAImpl::run(Job& job, Stream stream) {
   paged ? runWithKVBlockArray(job, stream) : runWithKVLinearBuffer(job, stream);
 }
 
-Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVLinearBuffer& kv) {
-  return ask(*this, {params, kv, true});
+Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const AnyKVCache& kv) {
+  Job job(params, kv, true);
+  shouldUse(job);
+  return job.verdict;
 }
 
-Verdict DecoderXQAImpl::shouldUse(const XQAParams& params, const KVBlockArray& kv) {
-  return ask(*this, {params, kv, true});
-}
+void DecoderXQAImpl::prepare(const XQAParams& params, const AnyKVCache& kv) { prepared(*this, {params, kv}); }
 
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVLinearBuffer& kv) { prepared(*this, {params, kv}); }
-
-void DecoderXQAImpl::prepare(const XQAParams& params, const KVBlockArray& kv) { prepared(*this, {params, kv}); }
-
-void DecoderXQAImpl::runAlone(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  run(prepared(*this, {params, kv}), stream);
-}
-
-void DecoderXQAImpl::runAlone(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
+void DecoderXQAImpl::runAlone(const XQAParams& params, const AnyKVCache& kv, Stream stream) {
   run(prepared(*this, {params, kv}), stream);
 }
 

@@ -25,7 +25,8 @@ std::optional<DecoderXQARunner::ImplType> DecoderXQARunner::choose(Job& job, Ver
   return std::nullopt;
 }
 
-DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job&& job, Stream stream) {
+DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const AnyKVCache& kv, Stream stream) {
+  Job job(params, kv);
   Verdicts verdicts;
   if (const auto chosen = choose(job, verdicts)) {
     impl(*chosen).run(job, stream);
@@ -41,7 +42,8 @@ DecoderXQARunner::ImplType DecoderXQARunner::dispatch(Job&& job, Stream stream) 
   throw UnsupportedError(reasons);
 }
 
-DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job&& job) {
+DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const AnyKVCache& kv) {
+  Job job(params, kv, true);
   Verdicts verdicts;
   const auto chosen = choose(job, verdicts);
   for (size_t i = 0; i < impls_.size(); ++i) {
@@ -53,22 +55,6 @@ DecoderXQARunner::Verdicts DecoderXQARunner::explain(Job&& job) {
     }
   }
   return verdicts;
-}
-
-DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream) {
-  return dispatch({params, kv}, stream);
-}
-
-DecoderXQARunner::ImplType DecoderXQARunner::run(const XQAParams& params, const KVBlockArray& kv, Stream stream) {
-  return dispatch({params, kv}, stream);
-}
-
-DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVLinearBuffer& kv) {
-  return explain({params, kv, true});
-}
-
-DecoderXQARunner::Verdicts DecoderXQARunner::explain(const XQAParams& params, const KVBlockArray& kv) {
-  return explain({params, kv, true});
 }
 
 }  // namespace xqa

@@ -136,6 +136,7 @@ def test_module_fixes_any_option_that_is_not_a_tensor():
     assert repr(layer) == "DecodeAttention(chunk=4)"
     with pytest.raises(TypeError, match="chunk is fixed"):
         layer(*arguments(), chunk=2)
+    torch.testing.assert_close(xqa.DecodeAttention(return_lse=True)(*arguments())[1], torch.full((1, 8), 5.0).log())
 
 
 @pytest.mark.parametrize(

@@ -29,18 +29,3 @@ def require_known_impl(impl: Any) -> None:
 
 def channels_of(stored: Tensor) -> int:
     return stored.shape[-1] * 2 if stored.dtype == FP4 else stored.shape[-1]
-
-
-def empty_out(q: Tensor, v_cache: Tensor) -> Tensor:
-    """Odd ranks get a tensor too, so that it is the core that names the fault."""
-    return q.new_empty((*q.shape[:-1], channels_of(v_cache)) if q.dim() and v_cache.dim() else q.shape)
-
-
-def empty_scores(call: Call) -> Tensor:
-    q, keys, table = call["q"], call["k_cache"], call.get("block_table")
-    heads, slots = keys.shape[1:3] if call["layout"] == "HND" else keys.shape[2:0:-1]
-    return q.new_empty((*q.shape[:-2], heads, slots * (1 if table is None else table.shape[1])), dtype=torch.float32)
-
-
-def empty_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:-1], dtype=torch.float32)

@@ -31,7 +31,9 @@ class Explanation:
 
 def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Explanation:
     """Takes the arguments of `decode_attention`. Compiles, launches and writes nothing, and reads no tensor."""
-    call = _call_of(q, kv, seq_lens, options)
+    options.pop("return_lse", None)  # no kernel depends on it
+    call = dlpack.call_to_torch({"impl": "auto"} | call_of(q, kv, seq_lens, options))
+    require_known_impl(call["impl"])
     reader.read(call).check_arguments()
 
     verdicts = _verdicts(call)
@@ -40,20 +42,13 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
     return Explanation(chosen, kernel, {impl: reason for impl, (_, reason) in verdicts.items()}, note)
 
 
-def _call_of(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, options: dict[str, Any]) -> Call:
-    options.pop("return_lse", None)  # no kernel depends on it
-    call = dlpack.call_to_torch({"impl": "auto"} | call_of(q, kv, seq_lens, options))
-    require_known_impl(call["impl"])
-    return call
-
-
 def _verdicts(call: Call) -> dict[str, tuple[str | None, str]]:
     """For each implementation, its kernel and a note, or None and the reason. The core makes the choice."""
     wanted = call["impl"]
     verdicts: dict[str, tuple[str | None, str]] = dict.fromkeys(IMPLS[1:], (None, f"impl={wanted!r} was asked for"))
     asked = [impl for impl in IMPLS[1:-1] if wanted in ("auto", impl)]
     try:
-        verdicts |= {impl: (x.kernel if x.usable else None, x.reason) for impl, x in executor.explain(call).items()}
+        verdicts |= executor.explain(call)
     except _C.UnsupportedError as refusal:
         verdicts |= dict.fromkeys(asked, (None, str(refusal)))
     if wanted in ("auto", "torch"):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, empty_lse, empty_out, empty_scores
+from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, channels_of
 from xqa._dispatch.execute import executor
 from xqa._torch.inductor import from_bytes
-from xqa._torch.private import is_in_forward_mode, run_below_autograd
+from xqa._torch.private import empty_strided_on_cpu, is_in_forward_mode, run_below_autograd
 
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
 _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? seq_lens, str layout"
@@ -39,10 +39,8 @@ def _has_tangent(value: Any) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def _typed(call: Call, cache_dtypes: str) -> Call:
-    """With the cache's tensors in their own dtypes, where a graph has passed their bytes."""
-    named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
-    return call | {name: from_bytes(call[name], dtype) for name, dtype in named if dtype}
+def _floats(beside: Tensor, *shape: int) -> Tensor:
+    return beside.new_empty(shape, dtype=torch.float32)
 
 
 class _Op:
@@ -74,12 +72,18 @@ class _Op:
         call = dict(zip(self.fields, arguments))  # noqa: B905  (the dispatcher drops trailing defaults)
         if self.returns == "scores":
             call["scores"] = None
-        return call if cache_dtypes is None else _typed(call, cache_dtypes)
+        if cache_dtypes is not None:  # a graph has passed the cache's bytes
+            named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
+            call |= {name: from_bytes(call[name], dtype) for name, dtype in named if dtype}
+        return call
 
     def _results(self, call: Call) -> Any:
         if self.returns != "attention":
             return call.get("scores")
-        return call["out"], call["lse"] if "lse" in call else call["q"].new_empty(0, dtype=torch.float32)
+        out = call["out"]
+        if "lse" not in call and type(out) is Tensor and out.is_cpu:
+            return out, empty_strided_on_cpu((0,), (1,), torch.float32)
+        return out, call["lse"] if "lse" in call else _floats(out, 0)
 
     def _fake(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
         call = self._parse(arguments, cache_dtypes)
@@ -87,12 +91,15 @@ class _Op:
         for name, value in call.items():
             if isinstance(value, Tensor) and value.device != call["k_cache"].device:
                 raise ValueError(f"{name} is on device {value.device}, but kv.k is on {call['k_cache'].device}")
+        q: Any = call.get("q")
+        keys, values, table = call["k_cache"], call["v_cache"], call.get("block_table")
         if self.returns == "scores":
-            call["scores"] = empty_scores(call)
-        elif self.returns == "attention":
-            call["out"] = empty_out(call["q"], call["v_cache"])
+            heads, slots = keys.shape[1:3] if call["layout"] == "HND" else keys.shape[2:0:-1]
+            call["scores"] = _floats(q, *q.shape[:-2], heads, slots * (1 if table is None else table.shape[1]))
+        elif self.returns == "attention":  # odd ranks get a tensor too, so that it is the core that names the fault
+            call["out"] = q.new_empty((*q.shape[:-1], channels_of(values)) if q.dim() and values.dim() else q.shape)
         if return_lse:
-            call["lse"] = empty_lse(call["q"])
+            call["lse"] = _floats(q, *q.shape[:-1])
         return self._results(call)
 
     def _run(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
@@ -156,7 +163,7 @@ def attend(call: Call, return_lse: bool) -> Call:
     if call.get("out") is None:
         out, lse = (_append_decode if appends else _decode)(call, return_lse=return_lse)
     else:
-        out, lse = call["out"], empty_lse(call["q"]) if return_lse else None
+        out, lse = call["out"], _floats(call["q"], *call["q"].shape[:-1]) if return_lse else None
         (_append_decode_out if appends else _decode_out)({**call, "lse": lse})
     return {"out": out, "lse": lse} if return_lse else {"out": out}
 

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for them in a trace
 
-empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's: it skips the dispatcher
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 has_amx = torch.cpu._is_amx_tile_supported
 has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
 has_storage = torch._C._has_storage

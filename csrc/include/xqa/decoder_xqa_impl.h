@@ -47,12 +47,10 @@ class DecoderXQAImpl {
   virtual const Capabilities& capabilities() const = 0;
 
   // Compiles and launches nothing.
-  Verdict shouldUse(const XQAParams& params, const KVLinearBuffer& kv);
-  Verdict shouldUse(const XQAParams& params, const KVBlockArray& kv);
+  Verdict shouldUse(const XQAParams& params, const AnyKVCache& kv);
 
   // Loads or compiles now what `run` would on first use. Both throw UnsupportedError where `shouldUse` says no.
-  void prepare(const XQAParams& params, const KVLinearBuffer& kv);
-  void prepare(const XQAParams& params, const KVBlockArray& kv);
+  void prepare(const XQAParams& params, const AnyKVCache& kv);
 
   template <typename KVCacheBuffer>
   void run(const XQAParams& params, const KVCacheBuffer& kv, Stream stream = nullptr) {
@@ -73,8 +71,7 @@ class DecoderXQAImpl {
   virtual void runWithKVLinearBuffer(detail::Job& job, Stream stream) { runWithKVBlockArray(job, stream); }
 
  private:
-  void runAlone(const XQAParams& params, const KVLinearBuffer& kv, Stream stream);
-  void runAlone(const XQAParams& params, const KVBlockArray& kv, Stream stream);
+  void runAlone(const XQAParams& params, const AnyKVCache& kv, Stream stream);
 };
 
 }  // namespace xqa

@@ -24,17 +24,13 @@ class DecoderXQARunner {
 
   // Runs on the first of the device's implementations that can serve, and returns which that was.
   // If none can, throws UnsupportedError with each one's reason.
-  ImplType run(const XQAParams& params, const KVLinearBuffer& kv, Stream stream = nullptr);
-  ImplType run(const XQAParams& params, const KVBlockArray& kv, Stream stream = nullptr);
+  ImplType run(const XQAParams& params, const AnyKVCache& kv, Stream stream = nullptr);
 
   // What `run` would decide, by ImplType: at most one is usable. Compiles and launches nothing.
-  Verdicts explain(const XQAParams& params, const KVLinearBuffer& kv);
-  Verdicts explain(const XQAParams& params, const KVBlockArray& kv);
+  Verdicts explain(const XQAParams& params, const AnyKVCache& kv);
 
  private:
   std::optional<ImplType> choose(detail::Job& job, Verdicts& verdicts);
-  ImplType dispatch(detail::Job&& job, Stream stream);
-  Verdicts explain(detail::Job&& job);
 
   Device device_;
   std::array<std::unique_ptr<DecoderXQAImpl>, 3> impls_;

@@ -44,4 +44,16 @@ struct KVBlockArray : KVCache {
   TensorView blockTable;  // [batch, blocks]
 };
 
+// Either cache, as the calls take it. It refers to one that outlives it.
+struct AnyKVCache {
+  AnyKVCache(const KVLinearBuffer& kv) : tensors(kv), table(kv.cacheIndirection), cyclicFrom(kv.cyclicFrom) {}
+  AnyKVCache(const KVBlockArray& kv) : AnyKVCache(kv, kv.blockTable) {}
+  AnyKVCache(const KVCache& blocks, const TensorView& blockTable) : tensors(blocks), table(blockTable), isPaged(true) {}
+
+  const KVCache& tensors;
+  const TensorView& table;
+  bool isPaged = false;
+  std::optional<int64_t> cyclicFrom;
+};
+
 }  // namespace xqa
