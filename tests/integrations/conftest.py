@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import xqa
 
@@ -14,6 +15,12 @@ def xqa_calls(monkeypatch):
 
     monkeypatch.setattr(xqa, "decode_attention", recording)
     return calls
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
 
 
 def pytest_ignore_collect(config):

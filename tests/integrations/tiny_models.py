@@ -24,6 +24,9 @@ SIZES = {
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 8, "qk_rope_head_dim": 16}
 SPARSE = LATENT | {"index_topk": 4, "index_n_heads": 24, "index_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 24}
+ENCODER_DECODER = {"vocab_size": 64, "d_model": 32, "init_std": 0.3, "pad_token_id": 0} | {
+    f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+}
 ARCHITECTURES = {
     "llama": {"head_dim": 12},
     "mistral": {"sliding_window": 5},
@@ -72,3 +75,8 @@ def step(model, cache, tokens=1, **options):
     """The logits of `tokens` more tokens after a prefill."""
     model(IDS, **using(cache))
     return model(IDS[:, -tokens:], **using(cache), **options).logits
+
+
+def served(*architectures):
+    sparse = ("deepseek_v32", "glm_moe_dsa")
+    return [pytest.param(name, marks=[needs_sparse_layers] * (name in sparse)) for name in architectures]
