@@ -152,10 +152,10 @@ def fields_of(kv: KVCache, rope: Rope | None) -> Call:
     if type(kv.v_scale) is not float or kv.v_scale != 1.0:
         fields["v_scales" if is_array(kv.v_scale) else "v_scale"] = kv.v_scale
     if kv._pooled is not None and torch.compiler.is_compiling():
-        fields |= {CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None}
+        fields.update({CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None})
         fields["cache_dtypes"] = kv._pooled.dtypes
     if rope is not None:
         if not isinstance(rope, Rope):
             raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
-        fields |= {"rope_cos": rope.cos, "rope_sin": rope.sin, "rope_interleaved": rope.interleaved}
+        fields["rope_cos"], fields["rope_sin"], fields["rope_interleaved"] = rope.cos, rope.sin, rope.interleaved
     return fields
