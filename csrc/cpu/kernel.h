@@ -57,6 +57,8 @@ struct Row {
   }
 };
 
+enum class Fetching : uint8_t { kNone, kByLines, kByChunks };  // see Prefetcher
+
 // Some rows, and the tokens of neighbouring KV heads that they attend to.
 struct Task {
   Request request;  // whose tokens they are
@@ -65,7 +67,7 @@ struct Task {
   int rows;
   int tileTokens;
   float hidingBias = -__builtin_inff();  // this and any lower one give a token no weight
-  bool prefetches;
+  Fetching fetching;
   int headsPerFetch;  // all of them where a token's heads lie side by side, or else one
 
   XQA_INLINE int paddedRows() const { return roundUp(rows, kQuad); }

@@ -17,8 +17,10 @@ constexpr int kOverheadTokens = 32;  // what starting and finishing a task costs
 constexpr int kInvariantPartTokens = 1024;
 constexpr int kMostInvariantParts = 32;
 
-constexpr int kBandBytes = 8192;       // of one token's keys
-constexpr int kFetchBytes = 64 << 10;  // of keys, for each quad of rows
+constexpr int kBandBytes = 8192;         // of one token's keys
+constexpr int kShortTokens = 1024;       // of a head, whose start-up is worth sharing with its neighbours
+constexpr int kFetchBytes = 64 << 10;    // of keys, for each quad of rows
+constexpr int kCrowdedBytes = 16 << 10;  // of keys that lie side by side, which share few sets of the L1 cache
 constexpr int kFewestTileTokens = 16;
 constexpr int kCachedBytes = 8 << 20;
 
@@ -31,10 +33,11 @@ bool headsSideBySide(const Problem& problem) { return headStride(problem) <= 2 *
 
 // Where one head's data is a short piece with the next head's behind it, a task takes a band of heads. It then
 // reads whole pages of memory, and whole lines of the page table.
-int headsPerTask(const Problem& problem, int paddedRows, int threads) {
-  if (headStride(problem) > kBandBytes || (listsTokens(problem) && problem.tokenLists.headStride != 0)) return 1;
+int headsPerTask(const Problem& problem, const Task& task, int threads) {
+  const bool liesApart = headStride(problem) > kBandBytes && task.tokens.size() > kShortTokens;
+  if (liesApart || (listsTokens(problem) && problem.tokenLists.headStride != 0)) return 1;
   const int mostRows = lesser(kMaxRows, kRowFloats / greater(queryStride(problem), padded(problem.valueDim)));
-  Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, mostRows / paddedRows);
+  Int64 most = clamped(kBandBytes / vectorBytes(problem), 1, mostRows / task.paddedRows());
   // Sharing out heads is cheaper than merging. Side by side, though, the band sets the tile and with it the rounding.
   if (!headsSideBySide(problem)) most = lesser(most, ceilDiv<Int64>(Int64{problem.batch} * problem.kvHeads, threads));
   return ceilDiv(problem.kvHeads, ceilDiv(problem.kvHeads, static_cast<int>(most)));
@@ -42,23 +45,31 @@ int headsPerTask(const Problem& problem, int paddedRows, int threads) {
 
 // One row does less work on a line than it takes to fetch it ahead. That is wasted on a call that may well lie in the
 // last-level cache, and gains little where a head's tokens form one stream, which the processor follows by itself.
-bool gainsByPrefetching(const Problem& problem, const Task& task) {
+// Otherwise Zen 3 did best with a few lines at a time, and Emerald Rapids with whole chunks.
+Fetching fetchingFor(const Problem& problem, const Task& task) {
   const double bytes = 2.0 * vectorBytes(problem) * task.tokens.size() * problem.kvHeads * problem.batch;
-  return task.rows > 1 || bytes > kCachedBytes || problem.cache.addressing != Addressing::kLinear ||
-         headsSideBySide(problem) || listsTokens(problem);
+  if (task.rows == 1 && bytes <= kCachedBytes && !headsSideBySide(problem) && !listsTokens(problem)) {
+    return problem.cache.addressing == Addressing::kLinear ? Fetching::kNone : Fetching::kByChunks;
+  }
+#ifdef XQA_X86_KERNELS
+  if (__builtin_cpu_is("amd")) return Fetching::kByLines;
+#endif
+  return Fetching::kByChunks;
 }
 
 // Adds a task for each band of heads.
 void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule& schedule) {
-  const int band = headsPerTask(problem, task.paddedRows(), threads), tokens = task.tokens.size();
+  const int band = headsPerTask(problem, task, threads), tokens = task.tokens.size();
   task.parts = greater(1, problem.batchInvariant ? lesser(tokens / kInvariantPartTokens, kMostInvariantParts)
                                                  : ceilDiv(tokens, kTileTokens));
   if (givesScores(problem) && listsTokens(problem)) task.parts = 1;  // each part would write anywhere
-  task.prefetches = gainsByPrefetching(problem, task);
+  task.fetching = fetchingFor(problem, task);
   for (task.firstHead = 0; task.firstHead < problem.kvHeads; task.firstHead += band) {
     task.heads = lesser(band, problem.kvHeads - task.firstHead);
     task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
-    const int fitting = kFetchBytes * task.quads() / (task.headsPerFetch * vectorBytes(problem));
+    const bool crowdsL1 = task.fetching == Fetching::kByLines && task.headsPerFetch > 1 && task.quads() <= 8;
+    const int bytes = crowdsL1 ? kCrowdedBytes : kFetchBytes * task.quads();
+    const int fitting = bytes / (task.headsPerFetch * vectorBytes(problem));
     task.tileTokens = kTileTokens;
     while (task.tileTokens > greater(fitting, kFewestTileTokens)) task.tileTokens /= 2;
     schedule.tasks.push_back(task);

@@ -38,8 +38,8 @@ class ManyRows {
   static XQA_INLINE bool reaches(const char* const* /*keys*/, unsigned /*tokens*/) { return true; }
 
   // Each span of a key is broadcast against them, which leaves only a span's lanes to add up.
-  XQA_APART static void score(const char* const* keys, const Stretch& stretch, unsigned token, const float* queries,
-                              int dim, int quads, Scores to, Prefetcher& prefetcher) {
+  static XQA_INLINE void score(const char* const* keys, const Stretch& stretch, unsigned token, const float* queries,
+                               int dim, int quads, Scores to, Prefetcher& prefetcher) {
     for (; quads >= 2; quads -= 2, queries += 2 * kQuad * dim / kPerWord, to.scores += 2 * kQuadScores) {
       for (int part = 0; part < kBlockTokens; part += kSums / 2) {
         scoreSpans<2, kSums / 2>(keys + part, stretch, token + part, queries, to, prefetcher);
@@ -69,8 +69,8 @@ class ManyRows {
 
  private:
   template <int kQuads, int kTokens>
-  static XQA_INLINE void scoreSpans(const char* const* keys, const Stretch& stretch, Int64 first, const float* queries,
-                                    Scores to, Prefetcher& prefetcher) {
+  XQA_APART static void scoreSpans(const char* const* keys, const Stretch& stretch, Int64 first, const float* queries,
+                                   const Scores& shared, Prefetcher& prefetcher) {
     prefetcher.advance((stretch.end - stretch.first) / kSpanChannels * kQuads * kTokens);
     Floats sums[kQuads][kTokens] = {};
     // One counter indexes everything, or the keys' addresses would not all fit in registers.
@@ -91,8 +91,9 @@ class ManyRows {
         }
       }
     } while (offset != last);
+    XQA_UNROLL for (auto& ofQuad : sums) XQA_UNROLL for (Floats& sum : ofQuad) sum = P::V::pinned(sum);
+    Scores to = shared;
     XQA_UNROLL for (int quad = 0; quad < kQuads; ++quad, to.scores += kQuadScores) {
-      XQA_UNROLL for (Floats& sum : sums[quad]) sum = P::V::pinned(sum);
       XQA_UNROLL for (int token = 0; token < kTokens; token += kSpan) {
         P::put(to, first + token, P::V::transposeSums(sums[quad] + token));
       }

@@ -7,18 +7,6 @@ namespace {
 
 constexpr int kLanesPerChannelForL1 = 10;  // of work, for each long chunk
 
-// Each was the fastest when timed, on Zen 3 and on Emerald Rapids.
-struct Pattern {
-  int streams, chunkBits;
-
-  static XQA_INLINE Pattern ofThisProcessor() {
-#ifdef XQA_X86_KERNELS
-    if (__builtin_cpu_is("amd")) return {4, __builtin_ctz(Prefetcher::kShortChunk)};
-#endif
-    return {8, __builtin_ctz(Prefetcher::kLongChunk)};
-  }
-};
-
 struct ChunkList {
   uintptr_t* chunks;
   int chunkBits;  // a shift, since a division for each range would be one for each listed token
@@ -96,15 +84,21 @@ void listRanges(const Problem& problem, const Task& task, const Tile& tile, int 
 
 Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& tile, int head, Int64 work, int lanes,
                          Scratch& scratch) {
-  const auto [streams, chunkBits] = Pattern::ofThisProcessor();
-  ChunkList list{scratch.chunks, chunkBits};
-  if (task.prefetches) listRanges(problem, task, tile, head, list);
+  using Burst = Prefetcher::Burst;
+  const bool byLines = task.fetching == Fetching::kByLines;
+  ChunkList list{scratch.chunks, __builtin_ctz(byLines ? Prefetcher::kShortChunk : Prefetcher::kLongChunk)};
+  if (task.fetching != Fetching::kNone) listRanges(problem, task, tile, head, list);
   // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
   // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
-  const Int64 longChunks = (list.count << chunkBits) / Prefetcher::kLongChunk;
-  const bool intoL1 = work * lanes >= longChunks * kLanesPerChannelForL1 * greater(problem.dim, 128);
-  for (; (list.count & (streams - 1)) != 0; ++list.count) list.chunks[list.count] = list.chunks[list.count - 1];
-  return {list.chunks, static_cast<int>(list.count), streams, 1 << chunkBits == Prefetcher::kLongChunk, work, intoL1};
+  const bool intoL1 = work * lanes >= list.count * kLanesPerChannelForL1 * greater(problem.dim, 128);
+  for (; (list.count & (byLines ? 1 : Prefetcher::kStreams - 1)) != 0; ++list.count)
+    list.chunks[list.count] = list.chunks[list.count - 1];
+  // A page that is not known holds up the arithmetic, and the processor looks up several at once.
+  for (Int64 chunk = 0; byLines && 2 * tile.runCount > tile.count && chunk < list.count; chunk += 2) {
+    __builtin_prefetch(reinterpret_cast<const char*>(list.chunks[chunk]));
+  }
+  const Burst burst = byLines ? Burst::kLines : intoL1 ? Burst::kIntoL1 : Burst::kIntoL2;
+  return {list.chunks, static_cast<unsigned>(list.count), burst, work};
 }
 
 void fetchFirstTile(const Problem& problem, const Task& task, const Tile& tile, Scratch& scratch) {

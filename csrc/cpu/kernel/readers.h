@@ -117,7 +117,7 @@ struct ByConversion : Reader {
 template <typename Math>
 struct BFloat16Halves : Reader {
   using Floats = typename Math::Floats;
-  static constexpr int kMostQuads = 2;
+  static constexpr int kMostQuads = Math::kLanes == 8 ? 4 : 2;  // AVX2 widens on ports that do not multiply
   static constexpr bool kInOrder = false;
   static constexpr int channelAt(int place) { return place % Math::kLanes * 2 + place / Math::kLanes; }
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {

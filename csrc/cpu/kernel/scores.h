@@ -10,7 +10,8 @@ class ScoreSums {
   using V = Vector<Math>;
   using Floats = typename Math::Floats;
   using Ints = typename Math::Ints;
-  static constexpr int kSpan = V::kSpan, kWorkPerVector = 16;
+  static constexpr int kLanes = V::kLanes, kSpan = V::kSpan, kWorkPerVector = 16;
+  static constexpr int kVectors = lesser(kBlockTokens / kSpan, 4);  // that are summed side by side
 
  public:
   ScoreSums(const Problem& problem, const Task& task, Scratch& scratch)
@@ -47,23 +48,26 @@ class ScoreSums {
                           Prefetcher& prefetcher) const {
     const Floats zero{}, one = V::all(1), unseen = V::all(-__builtin_inff());
     const Floats* given = given_ + head * task_.quads();
-    for (int token = 0; token < tile.paddedCount; token += kSpan) {
-      prefetcher.advance((endQuad - firstQuad) * kWorkPerVector);
-      Floats sum{};
-      Ints anySees{};
+    for (int token = 0; token < tile.paddedCount; token += kVectors * kSpan) {
+      prefetcher.advance((endQuad - firstQuad) * kVectors * kWorkPerVector);
+      Floats totals[kVectors] = {};
+      Ints anySees[kVectors] = {};
       for (int quad = firstQuad; quad < endQuad; ++quad) {
-        const auto logits = load<Floats>(scratch_.scores + quad * kQuadScores + token * kQuad);
-        const Ints sees = (queries_[quad] == query) & (logits != unseen);
-        const Floats term = kIsIndex ? given[quad] * V::max(zero, logits) : V::expOfAny(logits - given[quad]);
-        sum += bitCast<Floats>(bitCast<Ints>(term) & sees);
-        anySees |= sees;
+        const Ints isOwn = queries_[quad] == query;
+        XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          const auto logits = load<Floats>(scratch_.scores + quad * kQuadScores + token * kQuad + vector * kLanes);
+          const Ints sees = isOwn & (logits != unseen);
+          const Floats term = kIsIndex ? given[quad] * V::max(zero, logits) : V::expOfAny(logits - given[quad]);
+          totals[vector] += bitCast<Floats>(bitCast<Ints>(term) & sees);
+          anySees[vector] |= sees;
+        }
       }
-      sum = V::template gatherRows<1>(&sum);
-      if constexpr (kIsIndex) {
-        const Floats seers = anySees != 0 ? one : zero;
-        sum = V::template gatherRows<1>(&seers) == zero ? unseen : sum;
+      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        Floats sum = V::template gatherRows<1>(totals + vector);
+        const Floats seers = anySees[vector] != 0 ? one : zero;
+        if (kIsIndex) sum = V::template gatherRows<1>(&seers) == zero ? unseen : sum;
+        __builtin_memcpy(sums + token + vector * kSpan, &sum, kSpan * sizeof(float));
       }
-      __builtin_memcpy(sums + token, &sum, kSpan * sizeof(float));
     }
   }
 

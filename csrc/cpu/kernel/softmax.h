@@ -21,33 +21,16 @@ class Softmax {
     }
   }
 
-  XQA_INLINE int work() const { return quads_ * task_.tileTokens / kSpan * kWorkPerVector; }
+  XQA_INLINE int work() const {
+    return quads_ * task_.tileTokens / (task_.rows == 1 ? kLanes : kSpan) * kWorkPerVector;
+  }
 
   // Turns the logits into weights. `decay` gets the factor by which each quad's earlier weights have shrunk.
   void update(const Tile& tile, int head, Floats* decay, Prefetcher& prefetcher) {
-    const int count = tile.paddedCount * kQuad;
+    if (task_.rows == 1) return updateLoneRow(tile.paddedCount, head, *decay, prefetcher);
     for (int quad = 0; quad < quads_; ++quad) {
-      const int state = head * quads_ + quad;
       float* scores = scratch_.scores + quad * kQuadScores;
-      Floats max = max_[state];
-      for (int index = 0; index < count; index += 2 * kLanes) {
-        max = V::max(max, V::max(load<Floats>(scores + index), load<Floats>(scores + index + kLanes)));
-      }
-      max = V::spanMax(max);
-      if constexpr (kSlack > 0) max = max > max_[state] + kSlack ? max : max_[state];
-
-      Floats sum{};
-      for (int block = 0; block < count; block += kBlockTokens * kQuad) {
-        prefetcher.advance(kBlockTokens / kSpan * kWorkPerVector);
-        XQA_UNROLL for (int index = 0; index < kBlockTokens * kQuad; index += kLanes) {
-          const Floats weight = V::exp(load<Floats>(scores + block + index) - max);
-          store(scores + block + index, weight);
-          sum += weight;
-        }
-      }
-      decay[quad] = V::exp(max_[state] - max);
-      sum_[state] = Math::fma(sum_[state], decay[quad], sum);
-      max_[state] = max;
+      updateRows<kSpan>(scores, tile.paddedCount * kQuad, head * quads_ + quad, decay[quad], prefetcher);
     }
   }
 
@@ -64,6 +47,52 @@ class Softmax {
   }
 
  private:
+  // Each row has kWidth lanes of every vector.
+  template <int kWidth>
+  XQA_INLINE void updateRows(float* scores, int count, int state, Floats& decay, Prefetcher& prefetcher) {
+    constexpr int kStep = kWidth == kSpan ? kBlockTokens * kQuad : kLanes;
+    Floats maxima[] = {max_[state], max_[state]};
+    for (int block = 0; block < count; block += kStep) {
+      XQA_UNROLL for (int vector = 0; vector < kStep / kLanes; ++vector) {
+        maxima[vector % 2] = V::max(maxima[vector % 2], load<Floats>(scores + block + vector * kLanes));
+      }
+    }
+    Floats max = V::template spanMax<kWidth / 2>(V::max(maxima[0], maxima[1]));
+    if constexpr (kSlack > 0) max = max > max_[state] + kSlack ? max : max_[state];
+
+    Floats sum{};
+    for (int block = 0; block < count; block += kStep) {
+      prefetcher.advance(kStep / kLanes * kWorkPerVector);
+      XQA_UNROLL for (int index = 0; index < kStep; index += kLanes) {
+        const Floats weight = V::exp(load<Floats>(scores + block + index) - max);
+        store(scores + block + index, weight);
+        sum += weight;
+      }
+    }
+    decay = V::exp(max_[state] - max);
+    sum_[state] = Math::fma(sum_[state], decay, kWidth == kSpan ? sum : V::template gatherRows<1>(&sum));
+    max_[state] = max;
+  }
+
+  // Its tokens are moved side by side, which spares the exponentials of three padding rows.
+  XQA_INLINE void updateLoneRow(int tokens, int head, Floats& decay, Prefetcher& prefetcher) {
+    alignas(kCacheLine) float row[kTileTokens];
+    float* const scores = scratch_.scores;
+    for (int token = 0; token < tokens; token += kLanes) {
+      Floats spans[kQuad];
+      XQA_UNROLL for (int span = 0; span < kQuad; ++span) {
+        const int first = token + span * kSpan;
+        const bool exists = kLanes <= kBlockTokens || first < tokens;
+        spans[span] = exists ? load<Floats>(scores + first * kQuad) : V::all(-__builtin_inff());
+      }
+      V::template transposeQuad<kSpan>(spans);
+      store(row + token, spans[0]);
+    }
+    updateRows<kLanes>(row, tokens, head, decay, prefetcher);
+    XQA_UNROLL for (int token = 0; token < tokens; token += kSpan)
+        store(scores + token * kQuad, Math::splatSpan(row + token));
+  }
+
   Floats max_[kMaxRows / kQuad], sum_[kMaxRows / kQuad];
   const Task& task_;
   Scratch& scratch_;

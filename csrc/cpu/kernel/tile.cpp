@@ -17,6 +17,13 @@ Cover coverOf(const Problem& problem, const Task& task, const MaskRows& mask, in
   return cover;
 }
 
+// How many tokens from this one on lie in successive slots.
+int neighbours(const Cache& cache, int token, int slot) {
+  if (cache.addressing == Addressing::kIndirect) return 1;
+  const int inRow = cache.slotsPerRow - slot;
+  return token < cache.sharedPrefix ? lesser(inRow, cache.sharedPrefix - token) : inRow;
+}
+
 }  // namespace
 
 void Tile::locateTokens(const Problem& problem, const Task& task, const MaskRows& mask, int begin, int end) {
@@ -50,11 +57,9 @@ void Tile::locateTokens(const Problem& problem, const Task& task, const MaskRows
     }
     readsAny = true;
     const Location location = locate(cache, task.request.index, token);
-    run = {token, 1, static_cast<int>(location.row), location.slot};
-    if (cache.addressing == Addressing::kIndirect) continue;
-    int runEnd = token < set.sinkEnd ? lesser(set.sinkEnd, firstDraft) : firstDraft;
-    if (token < cache.sharedPrefix) runEnd = lesser(runEnd, cache.sharedPrefix);
-    run.count = clamped(runEnd - token, 1, lesser(count - index, cache.slotsPerRow - location.slot));
+    const int runEnd = token < set.sinkEnd ? lesser(set.sinkEnd, firstDraft) : firstDraft;
+    const int most = lesser(count - index, neighbours(cache, token, location.slot));
+    run = {token, clamped(runEnd - token, 1, most), static_cast<int>(location.row), location.slot};
   }
 }
 
@@ -63,21 +68,22 @@ void Tile::locateListed(const Problem& problem, const Task& task) {
   const Request request = task.request;
   const Sight sight = Sight::of(problem, request, task.tokens.query);
   const IndexArray list = problem.tokenLists.of(request.index, request.firstQuery + sight.query, task.firstHead);
+  const TokenSet seen = TokenSet::of<kAnyOption & ~kLists>(problem, request, sight.query, sight.query);
   Run* next = runs;
-  for (int place = first, end = first + count; place < end; ++place) {
+  for (int place = first, end = first + count; place < end; place += next++->count) {
     const int token = list.load(place).saturated();
     if (token < 0 || !sight.sees(problem, request, token, positionOf(problem, request, token))) {
-      *next++ = {kNoToken, 1, 0, 0};
+      *next = {kNoToken, 1, 0, 0};
       allSeen = false;
       continue;
     }
     readsAny = true;
     const auto [row, slot] = locate(problem.cache, request.index, token);
-    if (next != runs && next[-1].goesOnWith(token, row, slot)) {
-      ++next[-1].count;
-    } else {
-      *next++ = {token, 1, static_cast<int>(row), slot};
-    }
+    const int visible = token < seen.commonBegin ? 1 : seen.commonEnd - token;
+    const int most = lesser(lesser(end - place, visible), neighbours(problem.cache, token, slot));
+    int length = 1;
+    while (length < most && list.load(place + length).saturated() == token + length) ++length;
+    *next = {token, length, static_cast<int>(row), slot};
   }
   runCount = static_cast<int>(next - runs);
 }

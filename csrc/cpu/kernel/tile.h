@@ -10,10 +10,6 @@ struct Run {
   int token;  // the first, or kNoToken for one place that must not be read
   int count;
   int row, slot;
-
-  XQA_INLINE bool goesOnWith(int next, Int64 nextRow, int nextSlot) const {
-    return next == token + count && token != kNoToken && nextRow == row && nextSlot == slot + count;
-  }
 };
 
 struct Tile {

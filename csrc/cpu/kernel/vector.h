@@ -56,6 +56,10 @@ struct Vector {
       return sums[0];
     } else {
       const Floats a = transposeSums<kCount / 2>(sums), b = transposeSums<kCount / 2>(sums + kCount / 2);
+      if constexpr (kSpan == 2) {  // blends are cheaper
+        const Floats crossed = shuffle<OddOfSecond>(b, a);
+        return shuffle<OddOfSecond>(a, b) + shuffle<Exchange<1>>(crossed, crossed);
+      }
       return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b);
     }
   }
@@ -163,6 +167,10 @@ struct Vector {
       const int index = 2 * (lane % kSpan) + kParity;
       return index / kSpan * kLanes + lane / kSpan * kSpan + index % kSpan;
     }
+  };
+
+  struct OddOfSecond {
+    static constexpr int source(int lane) { return lane + lane % 2 * kLanes; }
   };
 
   template <int kDistance>
