@@ -68,6 +68,20 @@ def test_inductor_grows_a_four_bit_cache():
         assert_close(torch.compile(grown, fullgraph=True)(full()), grown(full()))
 
 
+@torch.no_grad()
+def test_inductor_appends_at_a_length_that_changes():
+    """It loses one of two ints that a graph has found equal, such as the ends of a layer and of its store."""
+
+    def append(cache, k, v):
+        cache.update(k, v, 0)
+
+    cache, states = XQACache(CONFIG, 8, block_size=4), torch.randn(2, 1, 2, 7, 16)
+    cache.update(*states[..., :5, :], 0)
+    for token in 5, 6:
+        torch.compile(append, fullgraph=True)(cache, *(each[:, :, token, None].clone() for each in states))
+    assert torch.equal(cache.layers[0].keys, states[0])
+
+
 def test_a_prompt_and_a_fork_inside_graphs():
     model, graphs = tiny(num_hidden_layers=1), Graphs()
     expected = step(model, DynamicCache())

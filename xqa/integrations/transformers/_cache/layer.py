@@ -203,7 +203,7 @@ class InPlace(DynamicLayer):
                 "the budget has no effect on a step that xqa does not serve: see report_of(model)", stacklevel=2
             )
         end = self._end + count
-        if self._end != store.end or end > store.pool.slots or not store.is_writable():
+        if self._end < store.end or end > store.pool.slots or not store.is_writable():  # != would break Inductor
             return self._move(store, count)
         if self._start and self._start > self._slots_for(end - self._start):  # mostly behind the window
             return self._move(store, count)
