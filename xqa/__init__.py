@@ -6,7 +6,7 @@ from xqa import _checkout  # noqa: F401  (first: in an unbuilt checkout it switc
 
 from xqa._attention import append_kv, attention_scores, decode_attention, index_scores
 from xqa._blocks import BlockManager, OutOfBlocksError
-from xqa._budget import SUMMARY_BLOCK, choose_tokens, summarize_keys
+from xqa._budget import KeySummaries, choose_tokens, summarize_keys
 from xqa._C import MAX_TOKENS, UnsupportedError
 from xqa._caches import KVBlockArray, KVLinearBuffer, Rope
 from xqa._dispatch.explain import Explanation, explain
@@ -20,7 +20,6 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MAX_TOKENS",
-    "SUMMARY_BLOCK",
     "BlockManager",
     "DecodeAttention",
     "Encoded",
@@ -28,6 +27,7 @@ __all__ = [
     "KVBlockArray",
     "KVFormat",
     "KVLinearBuffer",
+    "KeySummaries",
     "OutOfBlocksError",
     "Rope",
     "UnsupportedError",

@@ -51,19 +51,50 @@ def test_each_head_of_a_group_gets_the_token_that_it_wants():
     assert (listed[0, :, None] == wanted[..., None]).any(dim=2).all()
 
 
+def test_a_block_is_chosen_for_one_key_that_its_neighbour_cancels():
+    """The mean of such a block is nothing, and every other block has as wide a pair."""
+    q, pairs = torch.randn(1, 1, 64), 4 * torch.randn(1, 1, 500, 64)
+    keys = torch.randn(1, 1, 3000, 64) + 1000 * torch.randn(64)  # far more in common than 8 bits could hold
+    pairs[0, 0, 200] = 4 * q[0, 0]
+    keys[:, :, 2::6] += pairs
+    keys[:, :, 3::6] -= pairs
+    assert 1202 in xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([3000]), 48)
+
+
+def test_summaries_grow_and_shrink_as_their_keys_do():
+    keys, rows = torch.randn(2, 2, 100, 16), torch.tensor([1, 1, 0])
+    whole, begun = xqa.summarize_keys(keys), xqa.summarize_keys(keys[:, :, :40])
+    torch.testing.assert_close(xqa.summarize_keys(keys[:, :, begun.tokens :], begun), whole)
+    torch.testing.assert_close(whole.select(rows, 40), xqa.summarize_keys(keys[rows, :, :40]))
+    assert whole.select(rows, 1000).tokens == whole.tokens == 96
+
+
+def test_padding_may_hold_anything():
+    q, keys = torch.randn(1, 2, 16), torch.randn(1, 1, 900, 16)
+    keys[:, :, :50], keys[:, :, 800:], keys[0, 0, 400] = torch.nan, torch.inf, 8 * q[0, 0]
+    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([800]), 60, seq_starts=torch.tensor([50]))
+    assert 400 in listed
+    assert len(listed[(listed >= 50) & (listed < 800)].unique()) >= 50
+
+
+@pytest.mark.parametrize("impl", ["cpu", "torch"])
+def test_a_mask_that_shows_few_tokens_far_apart_gets_them_all(impl):
+    q, summaries = torch.randn(1, 2, 16), xqa.summarize_keys(torch.randn(1, 1, 3000, 16))
+    for middle in range(1000, 1024, 6):
+        shown = torch.tensor([3, middle, 2999])
+        mask = torch.isin(torch.arange(3000), shown)[None, None]
+        assert torch.isin(shown, xqa.choose_tokens(q, summaries, torch.tensor([3000]), 200, mask=mask, impl=impl)).all()
+
+
 @pytest.mark.parametrize(
     "wrong",
-    [{"budget": 1}, {"budget": 8.0}, {"summaries": torch.zeros(2, 1, 4, 16)}, {"summaries": torch.zeros(1, 1, 4, 8)}],
+    [{"budget": 1}, {"budget": 8.0}, {"q": torch.zeros(2, 1, 8)}, {"q": torch.zeros(1, 1, 16)}],
     ids=list,
 )
 def test_wrong_arguments(wrong):
-    right = {
-        "q": torch.zeros(1, 1, 8),
-        "summaries": torch.zeros(1, 1, 4, 16),
-        "seq_lens": torch.tensor([32]),
-        "budget": 8,
-    }
-    with pytest.raises(ValueError, match=next(iter(wrong))):
+    summaries = xqa.summarize_keys(torch.zeros(1, 1, 32, 8))
+    right = {"q": torch.zeros(1, 1, 8), "summaries": summaries, "seq_lens": torch.tensor([32]), "budget": 8}
+    with pytest.raises(ValueError, match=f"^{next(iter(wrong))} "):
         xqa.choose_tokens(**right | wrong)
 
 

@@ -55,7 +55,7 @@ class Store:
         self.calibration: Any
         self._query_scale: Tensor | None
         self._calibrate(parts.get("calibration"))
-        self.summaries: Tensor | None = None  # of the leading blocks, made when a budget first needs them
+        self.summaries: xqa.KeySummaries | None = None  # of the leading blocks, made when a budget first needs them
         self.missed_budget = False
         self.marker = parts["marker"]  # each alias has a view of it
         self.readers: list[None] = []  # each of the lazy states refers to it
@@ -165,14 +165,12 @@ class Store:
                 self._query_scale = scale
         return q * scale
 
-    def summaries_up_to(self, end: int, budget: int) -> Tensor:
+    def summaries_up_to(self, end: int, budget: int) -> xqa.KeySummaries:
         """Brought up to date only now and then, since the newest tokens are read anyway."""
-        block, done = xqa.SUMMARY_BLOCK, 0 if self.summaries is None else self.summaries.shape[2]
-        if self.summaries is None or end - done * block >= max(budget // 8, block):
-            parts = PARTS if self.settings.latent else PARTS[:1]
-            keys = torch.cat([self.read_as_stored(part, done * block, end) for part in parts], dim=3)
-            new = xqa.summarize_keys(keys).to(self.like["k"].dtype)
-            self.summaries = new if self.summaries is None else torch.cat([self.summaries, new], dim=2)
+        done = 0 if self.summaries is None else self.summaries.tokens
+        if self.summaries is None or end - done > budget // 8:
+            parts = [self.read_as_stored(part, done, end) for part in (PARTS if self.settings.latent else PARTS[:1])]
+            self.summaries = xqa.summarize_keys(torch.cat(parts, dim=3), self.summaries)
         return self.summaries
 
     def rearranged(self, parents: Tensor | None, start: int, end: int) -> tuple["Store", list[Write]]:
@@ -180,7 +178,7 @@ class Store:
         store, rows = copy.copy(self), slice(None) if parents is None else parents
         store.end, store.oldest = end, min(self.oldest, end)
         if self.summaries is not None:
-            store.summaries = self.summaries[rows, :, : end // xqa.SUMMARY_BLOCK]
+            store.summaries = self.summaries.select(rows, end)
         if parents is None and self.pool.own is None:
             return store, []
         if self.calibration is not None:
