@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, is_array, require_array
 from xqa._dispatch.call import Call
-from xqa._dispatch.route import route
+from xqa._dispatch.execute import route
 from xqa._options import ATTENTION_DEFAULTS, LOGIT_DEFAULTS, AttentionOptions, Impl, LogitOptions, shows
 from xqa._torch import ops
 

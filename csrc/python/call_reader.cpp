@@ -23,7 +23,7 @@ struct TypeEntry {
   int lanes = 1;
 };
 
-constexpr std::array<TypeEntry, 11> kTypes{{{DataType::kBFloat16, dlpack::kBFloat, 16},
+constexpr std::array<TypeEntry, 12> kTypes{{{DataType::kBFloat16, dlpack::kBFloat, 16},
                                             {DataType::kInt32, dlpack::kInt, 32},
                                             {DataType::kFloat16, dlpack::kFloat, 16},
                                             {DataType::kFloat32, dlpack::kFloat, 32},
@@ -33,7 +33,8 @@ constexpr std::array<TypeEntry, 11> kTypes{{{DataType::kBFloat16, dlpack::kBFloa
                                             {DataType::kBool, dlpack::kBool, 8},
                                             {DataType::kFloat4E2M1x2, dlpack::kFloat4E2M1FN, 4, 2},
                                             {DataType::kFloat8E8M0, dlpack::kFloat8E8M0FNU, 8},
-                                            {DataType::kFloat8E5M2, dlpack::kFloat8E5M2, 8}}};
+                                            {DataType::kFloat8E5M2, dlpack::kFloat8E5M2, 8},
+                                            {DataType::kInt32, dlpack::kUInt, 32}}};  // no index is valid past 2^31
 
 struct PlacedView {
   TensorView view;
@@ -64,7 +65,7 @@ std::optional<PlacedView> borrow(const dlpack::ExchangeApi& api, const py::handl
 }
 
 PlacedView fromInspection(const char* name, const py::tuple& facts) {
-  const auto dtype = facts[1].cast<std::string>();
+  const auto dtype = text(facts[1]) == "uint32" ? "int32" : text(facts[1]);
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(),
                                   [&](const TypeEntry& entry) { return dtype == detail::nameOf(entry.dtype); });
   if (type == kTypes.end()) {
@@ -72,7 +73,7 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
                               dtype == "uint8" ? ". It could hold FP8 or FP4, so view it as the dtype that it holds"
                                                : ". Values are float32, float16 or bfloat16, a cache may also be "
                                                  "float8_e4m3fn, float8_e5m2, int8 or float4_e2m1fn_x2, "
-                                                 "indices are int32 or int64, and a mask may be bool");
+                                                 "indices are int32, uint32 or int64, and a mask may be bool");
   }
   const py::tuple shape = facts[2], strides = facts[3];
   if (shape.size() > TensorView::kMaxRank) refuse(name, " has too many dimensions: ", text(py::list(shape)));

@@ -11,6 +11,7 @@ constexpr const char* kExchangeCapsule = "dlpack_exchange_api";
 enum DeviceType : int32_t { kCPU = 1, kCUDA = 2 };
 enum TypeCode : uint8_t {
   kInt = 0,
+  kUInt = 1,
   kFloat = 2,
   kBFloat = 4,
   kBool = 6,

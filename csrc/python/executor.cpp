@@ -44,14 +44,6 @@ py::object emptyBeside(const py::handle& tensor, const py::handle& shape, const 
 
 }  // namespace
 
-Executor::Executor(const CallReader& reader, const py::object& torch, py::function fallBack)
-    : reader_(reader),
-      fallBack_(std::move(fallBack)),
-      currentStream_(torch.attr("current_raw_stream")),
-      emptyOnCpu_(torch.attr("empty_strided_on_cpu")),
-      incrementVersion_(torch.attr("increment_versions")),
-      observers_(torch.attr("OBSERVERS")) {}
-
 void Executor::addResults(const py::dict& call, NativeCall& native, bool returnLse) const {
   XQAParams& params = native.params;
   if (!params.q) return;

@@ -12,9 +12,10 @@ namespace xqa::python {
 
 class Executor {
  public:
-  // `torch` is the module of torch's private names. `fallBack(call, reason)` gets the calls that no kernel which their
+  // `names` is the module of torch's private names. `fallBack(call, reason)` gets the calls that no kernel which their
   // `impl` allows can serve. The reader must outlive this.
-  Executor(const CallReader& reader, const py::object& torch, py::function fallBack);
+  Executor(const CallReader& reader, py::object names, py::function fallBack)
+      : reader_(reader), private_(std::move(names)), fallBack_(std::move(fallBack)) {}
 
   // Adds to the call the results that it lacks, and fills them: `scores` if that is there and None, or else `out`.
   void run(const py::dict& call, bool returnLse);
@@ -32,8 +33,11 @@ class Executor {
   DecoderXQARunner& runnerFor(const py::dict& call, const NativeCall& native);
 
   const CallReader& reader_;
-  py::function fallBack_, currentStream_, emptyOnCpu_, incrementVersion_;
-  py::dict observers_;
+  py::object private_;
+  py::function fallBack_, currentStream_ = private_.attr("current_raw_stream");
+  py::function emptyOnCpu_ = private_.attr("empty_strided_on_cpu"),
+               incrementVersion_ = private_.attr("increment_versions");
+  py::dict observers_ = private_.attr("OBSERVERS");
   py::module_ torch_ = py::module_::import("torch");
   py::object float32_ = torch_.attr("float32"), uint8_ = torch_.attr("uint8");
   py::object threadCount_ = torch_.attr("get_num_threads"), isGradEnabled_ = torch_.attr("is_grad_enabled");

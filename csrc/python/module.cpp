@@ -53,7 +53,7 @@ void bindCalls(py::module_& module) {
 
 void bindExecutor(py::module_& module) {
   py::class_<Executor>(module, "Executor")
-      .def(py::init<const CallReader&, const py::object&, py::function>(), py::keep_alive<1, 2>())
+      .def(py::init<const CallReader&, py::object, py::function>(), py::keep_alive<1, 2>())
       .def("run", &Executor::run)
       .def("run_if_unobserved", &Executor::runIfUnobserved)
       .def("mark_written", &Executor::markWritten)

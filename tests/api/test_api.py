@@ -12,7 +12,7 @@ from support import ANYTHING, Problem, Spec, assert_means, draw_spec, ramp_cache
 from support.target import executor_that_sees_device
 
 import xqa
-from xqa._dispatch import execute, explain, route
+from xqa._dispatch import execute, explain
 from xqa._reference import attention
 
 without_simulator = pytest.mark.skipif("PTXSIM_ARCH" in os.environ, reason="the simulator serves CPU tensors")
@@ -72,7 +72,7 @@ def test_named_implementation_that_cannot_serve_says_why(impl):
 @without_simulator
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA runner that cannot serve")
 def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
-    monkeypatch.setattr(route, "executor", executor_that_sees_device(0))
+    monkeypatch.setattr(execute, "executor", executor_that_sees_device(0))
     monkeypatch.setattr(execute, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -84,7 +84,7 @@ def test_auto_falls_back_to_torch_with_one_warning(monkeypatch):
 
 
 def test_a_device_without_kernels_runs_on_torch(monkeypatch):
-    for module in route, explain:
+    for module in execute, explain:
         monkeypatch.setattr(module, "executor", executor_that_sees_device(-7))
     monkeypatch.setattr(execute, "_warned", False)
     assert xqa.explain(*arguments()).impl == "torch"
@@ -93,9 +93,19 @@ def test_a_device_without_kernels_runs_on_torch(monkeypatch):
 
 
 def test_tensors_are_read_alike_in_a_torch_without_dlpack_exchange(monkeypatch):
-    monkeypatch.setattr(route, "executor", executor_that_sees_device(-1))
+    monkeypatch.setattr(execute, "executor", executor_that_sees_device(-1))
     for seed in range(20):
         Problem(draw_spec(seed, **ANYTHING)).check("cpu")
+
+
+@pytest.mark.parametrize("has_exchange", [True, False])
+def test_indices_may_be_unsigned(host, has_exchange, monkeypatch):
+    if not has_exchange:
+        monkeypatch.setattr(execute, "executor", executor_that_sees_device(-1))
+    q, kv, lengths = arguments()
+    assert_means(host.decode(q, kv, lengths.to(torch.uint32)), [2])
+    with pytest.raises(ValueError, match="seq_lens"):
+        host.decode(q, kv, (lengths + 2**31).to(torch.uint32))
 
 
 def test_torch_implementation_needs_no_lengths_on_the_host(monkeypatch):

@@ -1,18 +1,51 @@
-"""Runs a call on real tensors, below torch's dispatcher."""
+"""A call goes straight to the core when nothing could tell, and else through its torch op."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from xqa import _C, _reference
+from xqa._caches import require_array
+from xqa._dispatch import dlpack
 from xqa._dispatch.call import Call, require_known_impl
 from xqa._reference.attention import is_capturing
 from xqa._torch import private
 
+Op = Callable[[Call, bool], Call]  # takes a call and `return_lse`, and gives the results by name
 CPU_KEY = -1
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.bool)
 _warned = False
+
+
+def route(call: Call, op: Op, return_lse: bool = False) -> Call:
+    """Makes the call. What it returns has the results among its fields."""
+    if not is_dynamo_compiling() and executor.run_if_unobserved(call, return_lse):
+        return call
+    if is_compiling():
+        return op(call, return_lse)
+    if private.is_default_device_the_only_mode():  # `torch.set_default_device` sends tensor methods through Python
+        with private.without_torch_function():
+            if executor.run_if_unobserved(call, return_lse):
+                return call
+    return _through_dispatcher(call, op, return_lse)
+
+
+def _through_dispatcher(given: Call, op: Op, return_lse: bool) -> Call:
+    """The dispatcher takes only tensors, and would answer a wrong type with a RuntimeError."""
+    leader = given.get("q", given.get("k"))
+    require_known_impl(given.get("impl", "auto"))
+    if "q" in given:
+        require_array("seq_lens", given["seq_lens"])
+    with dlpack.on_stream_of(leader):
+        call = dlpack.call_to_torch(given)
+        reader.check_types(call)
+        if call.get("out") is not None and return_lse and reader.is_plain(call, False):
+            reader.read(call).check_arguments()  # this lse is allocated before the op runs
+        results = op(call, return_lse)
+        return {name: dlpack.like(leader, x) if given.get(name) is None else given[name] for name, x in results.items()}
 
 
 def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
@@ -27,10 +60,6 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
         address = (storage + 1 << 38) + int(tensor.storage_offset()) * tensor.element_size()
         device = CPU_KEY - 1 - abs(hash(tensor.device)) % 2**32
     return address, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), device
-
-
-reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
-meta_reader = _C.CallReader((Tensor,), None, inspect_tensor)  # DLPack takes milliseconds to refuse each meta tensor
 
 
 def obstacle_to_torch(call: Call) -> str:
@@ -52,6 +81,7 @@ def fall_back(call: Call, refusal: str) -> None:
 
 
 def _run_torch(call: Call) -> None:
+    call = call | {name: x.view(torch.int32) for name, x in call.items() if getattr(x, "dtype", None) is torch.uint32}
     if call["k_cache"].is_cpu:
         reader.check_indices(call)
     elif call.get("check") or ("q" not in call and not is_capturing(call["k_cache"].device)):  # no NaN would show it
@@ -60,4 +90,6 @@ def _run_torch(call: Call) -> None:
     _reference.run(call)
 
 
+reader = _C.CallReader((Tensor, torch.nn.Parameter), getattr(Tensor, "__dlpack_c_exchange_api__", None), inspect_tensor)
+meta_reader = _C.CallReader((Tensor,), None, inspect_tensor)  # DLPack takes milliseconds to refuse each meta tensor
 executor = _C.Executor(reader, private, fall_back)

@@ -71,7 +71,6 @@ def attend(
     (batch,), tokens = shape_of("seq_lens", seq_lens, "batch"), q.shape[0]
     if q_len < 1 or (offsets is None and tokens != batch * q_len):
         raise ValueError(f"query has {tokens} tokens for {batch} requests and q_len_per_req={q_len}")
-    lengths = signed(seq_lens)
     if offsets is not None:
         if shape_of("the queries' offsets", offsets) != (batch + 1,):
             raise ValueError(f"the queries' offsets must be one longer than seq_lens, got {[*offsets.shape]}")
@@ -81,8 +80,8 @@ def attend(
             out = out.unflatten(0, (batch, q_len))
         q = q.unflatten(0, (batch, q_len))
     if q_len > 1 and mask is not None:
-        options["draft_mask"], lengths = _unpacked_mask(mask, q_len, offsets, lengths)
-    return xqa.decode_attention(q, kv, lengths, out=out, **options)
+        options["draft_mask"], seq_lens = _unpacked_mask(mask, q_len, offsets, signed(seq_lens))
+    return xqa.decode_attention(q, kv, seq_lens, out=out, **options)
 
 
 def _unpacked_mask(mask: Tensor, q_len: int, offsets: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -184,7 +184,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
     elif not isinstance(seq_lens, Tensor) or sparse_mla_top_k_lens is not None:
         raise ValueError("without sparse_mla_top_k, seq_lens must be a tensor and sparse_mla_top_k_lens has no meaning")
     else:
-        table, lengths = block_tables, signed(seq_lens)
+        table, lengths = block_tables, seq_lens
 
     query = _widened_for(out, query)
     if cache.dtype == torch.uint8:
