@@ -67,7 +67,7 @@ void addTasks(const Problem& problem, DivisibleTask task, int threads, Schedule&
   for (task.firstHead = 0; task.firstHead < problem.kvHeads; task.firstHead += band) {
     task.heads = lesser(band, problem.kvHeads - task.firstHead);
     task.headsPerFetch = headsSideBySide(problem) ? task.heads : 1;
-    const bool crowdsL1 = task.fetching == Fetching::kByLines && task.headsPerFetch > 1 && task.quads() <= 8;
+    const bool crowdsL1 = task.fetching == Fetching::kByLines && task.quads() <= (task.headsPerFetch > 1 ? 8 : 1);
     const int bytes = crowdsL1 ? kCrowdedBytes : kFetchBytes * task.quads();
     const int fitting = bytes / (task.headsPerFetch * vectorBytes(problem));
     task.tileTokens = kTileTokens;

@@ -42,6 +42,12 @@ struct Reader {
   static XQA_INLINE const void* table(Element /*scaleType*/) { return nullptr; }
 };
 
+// AVX2 widens on ports that do not multiply, so a cheap reader may as well repeat that for a few quads.
+template <typename Math>
+constexpr int quadsWorthWideningFor(int withAvx2) {
+  return Math::kLanes == 8 ? withAvx2 : 1;
+}
+
 // `Entry(scale)` for each code of a one-byte scale type, or without scaling only `Entry(1)`. Made on first use.
 template <typename Entry, Scaling kScaling>
 const Entry* entriesForScales(Element scaleType) {
@@ -117,7 +123,7 @@ struct ByConversion : Reader {
 template <typename Math>
 struct BFloat16Halves : Reader {
   using Floats = typename Math::Floats;
-  static constexpr int kMostQuads = Math::kLanes == 8 ? 4 : 2;  // AVX2 widens on ports that do not multiply
+  static constexpr int kMostQuads = greater(2, quadsWorthWideningFor<Math>(4));
   static constexpr bool kInOrder = false;
   static constexpr int channelAt(int place) { return place % Math::kLanes * 2 + place / Math::kLanes; }
   static XQA_INLINE void read(const Cursor& at, Floats* operands) {
@@ -131,6 +137,7 @@ struct BFloat16Halves : Reader {
 template <typename Math, Element kType>
 struct ThroughFloat16 : Reader {
   using Shorts = typename Math::Shorts;
+  static constexpr int kMostQuads = kType == Element::kFloat16 ? quadsWorthWideningFor<Math>(4) : 1;
   static constexpr float kFactor = kType == Element::kFloat8E4M3 ? 256 : 1;
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     if constexpr (kType == Element::kFloat16) {
@@ -156,6 +163,7 @@ struct ThroughFloat16 : Reader {
 
 template <typename Math>
 struct SignedBytes : Reader {
+  static constexpr int kMostQuads = quadsWorthWideningFor<Math>(2);
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     Math::widenBytes(at.data, operands);
   }
@@ -165,6 +173,7 @@ struct SignedBytes : Reader {
 template <typename Math, typename Unscaled>
 struct Scaled : Unscaled {
   static constexpr Scaling kScaling = Scaling::kFloats;
+  static constexpr int kMostQuads = lesser(Unscaled::kMostQuads, 1);
   static XQA_INLINE void read(const Cursor& at, typename Math::Floats* operands) {
     Unscaled::read(at, operands);
     XQA_UNROLL for (int vector = 0; vector < Unscaled::kVectors; ++vector) {
