@@ -214,6 +214,8 @@ std::string KernelSpec::source() const {
          ") void " + name() + "(const __grid_constant__ " + entry.params + " params) { runKernel(params); }\n";
 }
 
-bool KernelSpec::operator<(const KernelSpec& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
+bool KernelSpec::operator<(const KernelSpec& other) const {
+  return std::memcmp(reinterpret_cast<const char*>(this), reinterpret_cast<const char*>(&other), sizeof other) < 0;
+}
 
 }  // namespace xqa::detail
