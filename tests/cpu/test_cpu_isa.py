@@ -74,13 +74,18 @@ def test_random_combinations(isa, seed):
     Problem(draw_spec(seed, **ANYTHING)).check("cpu")
 
 
+@pytest.mark.parametrize("seed", range(5100, 5120))
+def test_a_heads_only_row_beside_any_options(isa, seed):
+    Problem(draw_spec(seed, max_rows=1, **ANYTHING)).check("cpu")
+
+
 @pytest.mark.parametrize("storage", [FP8, E5M2, torch.int8, FP4], ids=str)
 @pytest.mark.parametrize("scale", [torch.float32, FP8, E8M0], ids=str)
 def test_every_kind_of_token_scale(isa, storage, scale):
     """Long groups multiply scores and weights, and short ones each channel, in place or from a copy of the scales."""
     shapes = [(192, 0, "apart"), (192, 64, "strided"), (64, 16, "apart"), (80, 16, "inline"), (128, 32, "apart")]
     for dim, group, placing in [*shapes, (64, 32, "strided"), (96, 48, "apart")]:
-        for heads in (6, 18):
+        for heads in (2, 6, 18):
             form = Format(storage, scale, group).require()
             Problem(k_format=form, dim=dim, heads=heads, token_scales=placing, qv=dim == 192).check("cpu")
 
@@ -209,13 +214,26 @@ def test_query_outliers_cost_int8_keys_nothing(isa, outlier, large_channels):
     assert_rows_close(attend(q, k, v, k_token_scales=scales), want)
 
 
-@pytest.mark.parametrize("name", ["paged", "linear", "beams"])
-def test_a_list_of_neighbours_is_read_as_runs(isa, name):
-    """They end with a block, at an entry that is no token, and with the request."""
-    problem = Problem(seq_lens=(150,), cache=name, k_format=Format(torch.int8, torch.float32))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache": "paged"},
+        {"cache": "linear"},
+        {"cache": "beams"},
+        {"cache": "linear", "q_lens": 5, "window": 40, "sink_tokens": 3, "seq_starts": (7, 0)},
+        {"cache": "cyclic", "window": 40, "sink_tokens": 3},
+        {"cache": "linear", "q_lens": 5, "chunk": 49, "causal": False},
+        {"cache": "linear", "q_lens": 5, "draft_mask": "tree"},
+        {"cache": "linear", "shared_prefix": 21},
+    ],
+    ids=str,
+)
+def test_a_list_of_neighbours_is_read_as_runs(isa, options):
+    """They end with a block, at an entry that is no token, and with what the query sees."""
+    problem = Problem(seq_lens=(150, 99), k_format=Format(torch.int8, torch.float32), **options)
     want = problem.run("torch")[0].double()
     order = torch.cat([torch.arange(90, 160), torch.arange(-3, 90)])
-    problem.options["token_indices"] = order.view(*problem.q.shape[:-2], -1)
+    problem.options["token_indices"] = order.expand(*problem.q.shape[:-2], -1)
     assert_rows_close(problem.run("cpu")[0], want)
 
 

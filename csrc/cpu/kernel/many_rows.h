@@ -56,12 +56,13 @@ class ManyRows {
 
   // For up to kChannelStep channels that ProductsOf::stageValues has left in `staged`.
   XQA_APART static void weigh(float* staged, const Stretch& stretch, const Sums& to, Prefetcher& prefetcher) {
-    for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes, staged += kSlab * kLanes) {
-      for (int quad = 0; quad < to.quads; ++quad) {
+    for (int quad = 0; quad < to.quads; ++quad) {
+      for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes) {
+        const float* slab = staged + (channel - stretch.first);
         if (stretch.end - channel >= kSlab * kLanes) {
-          P::template weigh<kQuad, kSlab>(StagedValues<kSlab>{staged}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kQuad, kSlab>(StagedValues<kSlab>{slab}, stretch, channel, quad, to, prefetcher);
         } else {
-          P::template weigh<kQuad, 2>(StagedValues<2>{staged}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kQuad, 2>(StagedValues<2>{slab}, stretch, channel, quad, to, prefetcher);
         }
       }
     }
