@@ -79,8 +79,9 @@ def choose_tokens(
     runs = budget // size
     chosen = min(runs - runs // 6 - 3, points // 2) if size > 1 else 0  # the others are the first and the newest
     numbers = torch.arange(max(runs + size, points, q.shape[1]), dtype=torch.int32, device=q.device)
-    starts = numbers[:1] if seq_starts is None else seq_starts.view(-1, 1, 1, 1)
-    lasts = seq_lens.view(-1, 1, 1, 1) - (q.shape[1] - numbers[: q.shape[1], None, None] if causal else 1)
+    starts: Any = 0 if seq_starts is None else seq_starts.view(-1, 1, 1, 1)
+    behind = q.shape[1] - numbers[: q.shape[1], None, None] if causal and q.shape[1] > 1 else 1
+    lasts = seq_lens.view(-1, 1, 1, 1) - behind
     if mask is not None:
         tokens = torch.arange(mask.shape[3], dtype=torch.int32, device=q.device)
         mask = mask.amax(dim=2, keepdim=True)
