@@ -1,11 +1,14 @@
 """What each kind of XQACache costs a model in bytes, in KL divergence and in the pass keys that it finds.
 
-python benchmarks/transformers_caches.py [--models NAME...] [--context 6144] [--scored 64] [--states FOLDER]
+python benchmarks/transformers_caches.py [--models NAME...] [--context 6144] [--scored 64] [--draws N] [--states FOLDER]
 
 The texts are two chapters of Python's language reference and the source of argparse, as the running interpreter
 ships them, each with five-digit pass keys spread through it. The model runs in fp32. A prompt attends to itself
 unrounded, so each is run once and its states fill every cache. The tokens after it are scored 16 at a time. A pass
 key counts as found if, after a question, the model's first choice is right for every digit.
+
+A prompt is too dear to run for many keys. So each of `--draws` writes other keys over the first ones, and computes
+again only the states of their digits and of the sentence after them.
 """
 
 import argparse
@@ -32,6 +35,7 @@ TEXTS = {
 }
 DOORS = ["red", "green", "blue", "yellow"]
 STEP = 16
+AFTER_A_KEY = 6  # tokens of ". Remember it." and the empty line
 FP4 = torch.float4_e2m1fn_x2
 CACHES = {
     "int8": lambda context: {"dtype": torch.int8},
@@ -46,21 +50,23 @@ class Passage(NamedTuple):
     prompt: Tensor
     scored: Tensor
     questions: list[tuple[Tensor, int]]  # each with its answer at the end, and the answer's count of tokens
+    places: list[int]  # of the answers in the prompt
 
 
 def passage_of(tokenizer: Any, name: str, context: int, scored: int) -> Passage:
     def encode(text: str) -> list[int]:
         return tokenizer(text, verbose=False).input_ids
 
-    ids, draw, questions = encode(TEXTS[name]), random.Random(name), []
+    ids, draw, questions, places = encode(TEXTS[name]), random.Random(name), [], []
     for index, door in enumerate(DOORS):
         lead, key = f"\n\nThe pass key of the {door} door is ", str(draw.randrange(10_000, 100_000))
         place = context * (2 * index + 1) // (2 * len(DOORS))
         ids[place:place] = encode(f"{lead}{key}. Remember it.\n\n")
         questions.append((torch.tensor(encode(lead + key)), len(encode(key))))
+        places.append(place + len(encode(lead + key)) - len(encode(key)))
     if len(ids) <= context + scored:
         raise SystemExit(f"the text {name!r} has only {len(ids)} tokens")
-    return Passage(torch.tensor(ids[:context]), torch.tensor(ids[context : context + scored]), questions)
+    return Passage(torch.tensor(ids[:context]), torch.tensor(ids[context : context + scored]), questions, places)
 
 
 def logits(model: Any, tokens: Tensor, cache: Any, **options: Any) -> Tensor:
@@ -102,12 +108,29 @@ def filled(config: Any, states: list[tuple[Tensor, Tensor]], **options: Any) -> 
 
 def run(model: Any, passage: Passage, cache: XQACache) -> tuple[Tensor, Tensor]:
     """The log probabilities after the scored tokens, and whether each pass key is found."""
-    scored, found = torch.cat([logits(model, step, cache) for step in passage.scored.split(STEP)]), []
-    for question, digits in passage.questions:
-        answer = logits(model, question[:-1], cache, logits_to_keep=digits).argmax(dim=1)
-        found.append(torch.equal(answer, question[-digits:]))
-        cache.crop(1 - len(question))
-    return scored.log_softmax(dim=1), torch.tensor(found)
+    scored = torch.cat([logits(model, step, cache) for step in passage.scored.split(STEP)])
+    return scored.log_softmax(dim=1), torch.tensor([finds(model, *each, cache) for each in passage.questions])
+
+
+def finds(model: Any, question: Tensor, digits: int, cache: XQACache) -> bool:
+    answer = logits(model, question[:-1], cache, logits_to_keep=digits).argmax(dim=1)
+    cache.crop(1 - len(question))
+    return torch.equal(answer, question[-digits:])
+
+
+def redraw(model: Any, passage: Passage, states: list[tuple[Tensor, Tensor]], keys: list[Tensor]) -> list[Any]:
+    """Writes these keys over those in `states`, and returns the questions that the exact model then answers."""
+    questions, cache = [], filled(model.config, states)
+    for (question, digits), place, key in reversed([*zip(passage.questions, passage.places, keys, strict=True)]):
+        cache.crop(place - cache.get_seq_length())
+        tokens = torch.cat([key, passage.prompt[place + digits :]])[: digits + AFTER_A_KEY]
+        logits(model, tokens, cache, logits_to_keep=1)
+        for layer, held in zip(cache.layers, states, strict=True):
+            for old, new in zip(held, (layer.keys, layer.values), strict=True):
+                old[:, :, place : place + len(tokens)] = new[:, :, place:]
+        questions.append((torch.cat([question[:-digits], key]), len(key)))
+    cache = filled(model.config, states)
+    return [each for each in questions if finds(model, *each, cache)]
 
 
 def scale_a_pair(model: Any, states: list[tuple[Tensor, Tensor]], pair: int, factor: float) -> None:
@@ -138,6 +161,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--caches", nargs="+", default=CACHES, choices=CACHES)
     parser.add_argument("--context", type=int, default=6144)
     parser.add_argument("--scored", type=int, default=64)
+    parser.add_argument("--draws", type=int, default=0, help="how many times to draw the pass keys again")
     parser.add_argument("--large-pair", type=int, help="scale this RoPE pair of the keys by 16, and the queries' down")
     parser.add_argument("--states", type=Path, help="a folder that keeps the prompts' states between runs")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -148,8 +172,9 @@ def main(argv: list[str] | None = None) -> None:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(args.device)
         enable(model)
         results: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {cache: [] for cache in ["exact", *caches]}
+        tokenizer, redrawn = AutoTokenizer.from_pretrained(name), {cache: list[bool]() for cache in caches}
         for text in args.texts:
-            passage = passage_of(AutoTokenizer.from_pretrained(name), text, args.context, args.scored)
+            passage = passage_of(tokenizer, text, args.context, args.scored)
             states = states_of(model, passage.prompt, args.states and args.states / f"{Path(name).name}-{text}.pt")
             if args.large_pair is not None:
                 scale_a_pair(model, states, args.large_pair, 16)
@@ -160,6 +185,12 @@ def main(argv: list[str] | None = None) -> None:
                     got, found = run(model, passage, filled(model.config, states, **caches[cache]))
                 divergence, same = (exact.exp() * (exact - got)).sum(dim=1), got.argmax(dim=1) == exact.argmax(dim=1)
                 rows.append((divergence, same, found[findable]))
+            for draw in range(args.draws):
+                numbers = random.Random(f"{name} {text} {draw}").sample(range(10_000, 100_000), len(DOORS))
+                questions = redraw(model, passage, states, [torch.tensor(tokenizer(str(n)).input_ids) for n in numbers])
+                for cache, options in caches.items():
+                    held = filled(model.config, states, **options)
+                    redrawn[cache] += [finds(model, *each, held) for each in questions]
             if args.large_pair is not None:
                 scale_a_pair(model, states, args.large_pair, 1 / 16)
 
@@ -171,6 +202,8 @@ def main(argv: list[str] | None = None) -> None:
             worst = max(row[0].mean() for row in rows)
             row = f"{share:>9.1%}{divergence.mean():>9.4f}{worst:>12.4f}{same.float().mean():>16.1%}"
             print(f"{cache:<12}{row}{f'{found.sum()} of {len(found)}':>11}", flush=True)
+        for cache, answers in redrawn.items() if args.draws else ():
+            print(f"{cache}: {sum(answers)} of the {len(answers)} redrawn keys that the exact model finds", flush=True)
 
 
 if __name__ == "__main__":
