@@ -48,7 +48,8 @@ int headsPerTask(const Problem& problem, const Task& task, int threads) {
 // Otherwise Zen 3 did best with a few lines at a time, and Emerald Rapids with whole chunks.
 Fetching fetchingFor(const Problem& problem, const Task& task) {
   const double bytes = 2.0 * vectorBytes(problem) * task.tokens.size() * problem.kvHeads * problem.batch;
-  if (task.rows == 1 && bytes <= kCachedBytes && !headsSideBySide(problem) && !listsTokens(problem)) {
+  const bool isSmall = bytes <= kCachedBytes && !problem.batchInvariant;  // the tile, and so the bits, follow from it
+  if (task.rows == 1 && isSmall && !headsSideBySide(problem) && !listsTokens(problem)) {
     return problem.cache.addressing == Addressing::kLinear ? Fetching::kNone : Fetching::kByChunks;
   }
 #ifdef XQA_X86_KERNELS

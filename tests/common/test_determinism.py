@@ -31,3 +31,14 @@ def test_batch_invariant_bits_do_not_depend_on_the_other_requests(target, fields
         alone = xqa.KVBlockArray(kv.k, kv.v, table, layout=kv.layout, k_scale=kv.k_scale, v_scale=kv.v_scale)
         got = target.decode(problem.q[rows], alone, problem.seq_lens[own], return_lse=True, **options)
         torch.testing.assert_close(got, (out[rows], lse[rows]), **BITS)
+
+
+def test_batch_invariant_bits_of_a_lone_row_do_not_depend_on_the_size_of_the_call(host):
+    """One request would fit in a processor's caches, and all of them would not."""
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(16, 2, 256), torch.randn(2, 1, 2, 300, 256).expand(-1, 16, -1, -1, -1)
+    among, alone = (
+        host.decode(q[:rows], xqa.KVLinearBuffer(k[:rows], v[:rows], layout="HND"), [300] * rows, batch_invariant=True)
+        for rows in (16, 1)
+    )
+    torch.testing.assert_close(alone, among[:1], **BITS)
