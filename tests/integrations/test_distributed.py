@@ -133,6 +133,15 @@ def test_any_options_and_formats_cut_anywhere(first_seed, monkeypatch):
         problem.check_result(*sharded(monkeypatch, calls))
 
 
+def test_indices_may_be_unsigned(monkeypatch):
+    q, k, v = problem()
+    kv, indices = shard(k, v, 0, 40, False), {"seq_lens": LENGTHS, "seq_starts": LENGTHS // 2}
+    indices["cu_seqlens_q"] = torch.tensor([0, 3, 4, 4, 4])
+    expected = xqa.decode_attention(q, kv, window=9, return_lse=True, **indices)
+    unsigned = {name: x.to(torch.uint32) for name, x in (indices | {"tokens_after": 0 * LENGTHS}).items()}
+    torch.testing.assert_close(sharded(monkeypatch, [{"q": q, "kv": kv, "window": 9, **unsigned}]), expected)
+
+
 def test_lists_name_each_shards_own_tokens(monkeypatch):
     q, k, v = problem()
     listed = torch.tensor([[39, 3, 16, 15, -1]]).expand(4, -1)

@@ -114,11 +114,11 @@ def _needs_places(q: torch.Tensor, options: dict[str, Any], before: Any, after: 
 
 def _counts(name: str, counts: Any, seq_lens: torch.Tensor) -> torch.Tensor:
     if counts is None:
-        return torch.zeros_like(seq_lens)
-    if not isinstance(counts, torch.Tensor) or counts.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor")
+        return torch.zeros_like(seq_lens, dtype=torch.int64)
+    if not isinstance(counts, torch.Tensor) or counts.dtype not in (torch.int32, torch.uint32, torch.int64):
+        raise TypeError(f"{name} must be an int32, uint32 or int64 tensor")
     if (counts.shape, counts.device) != (seq_lens.shape, seq_lens.device):
         raise ValueError(f"{name} must have the shape and device of seq_lens")
-    if counts.is_cpu and (counts < 0).any():
+    if counts.is_cpu and (counts.long() < 0).any():
         raise ValueError(f"{name} must not be negative")
     return counts.long()

@@ -32,9 +32,10 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The shard's `out` and `lse`. Tokens are numbered from the shard's first, so some are negative or past its end."""
     count, most, request, query = _queries(q, options.get("cu_seqlens_q"), options.get("max_q_len"), draft_mask)
+    seq_lens = seq_lens.long()  # torch has no arithmetic for uint32
     width = _NO_WINDOW if window is None else min(int(window), _NO_WINDOW)
-    start = torch.zeros_like(seq_lens) if seq_starts is None else seq_starts
-    total = seq_lens.long() + tokens_after
+    start = torch.zeros_like(seq_lens) if seq_starts is None else seq_starts.long()
+    total = seq_lens + tokens_after
     prefix = total - count
     begin, end = total - width, prefix + (draft_mask is None) if causal else total
 
@@ -83,6 +84,7 @@ def _queries(
     if offsets is None:
         count = q.shape[1] if q.dim() == 4 else 1
         return count, count, index // max(count, 1), index % max(count, 1)
+    offsets = offsets.long()
     most = min(len(q), int(max_q_len) if max_q_len is not None else len(q) if mask is None else mask.shape[1])
     request = torch.searchsorted(offsets[1:-1].contiguous(), index, right=True)
     return offsets.diff(), most, request, (index - offsets[request]).clamp(0, max(most - 1, 0))
