@@ -17,12 +17,12 @@ class KeySummaries(NamedTuple):
 
     points: Tensor  # int8 [batch, kv_heads, 2 * blocks, dim]
     scales: Tensor  # one for each point
-    origin: Tensor  # the first block's mean, so that what all keys have in common takes none of the points' bits
+    origin: Tensor  # an early block's mean, so that what all keys have in common takes none of the points' bits
     tokens: int  # in these blocks
 
     def select(self, rows: Tensor | slice, tokens: int) -> "KeySummaries":
         """Those of these rows, without the blocks that reach past so many tokens."""
-        blocks = min(tokens, self.tokens) // _BLOCK
+        blocks = min(max(tokens, 0), self.tokens) // _BLOCK
         kept = rows, slice(None), slice(2 * blocks)
         return KeySummaries(self.points[kept], self.scales[kept], self.origin[rows], blocks * _BLOCK)
 
@@ -31,14 +31,24 @@ def summarize_keys(keys: Tensor, earlier: KeySummaries | None = None) -> KeySumm
     """Of each full block of `[batch, kv_heads, tokens, dim]` keys. With `earlier`, they begin at `earlier.tokens`."""
     if keys.dim() != 4 or keys.dtype.itemsize < 2 or not keys.is_floating_point():
         raise ValueError(f"keys must be floats [batch, kv_heads, tokens, dim], not {keys.dtype}{[*keys.shape]}")
+    if earlier is not None and keys[:, :, :0].shape != earlier.points[:, :, :0].shape:
+        raise ValueError(f"keys {[*keys.shape]} cannot extend earlier summaries of {[*earlier.points.shape]}")
     by_block = keys[:, :, : keys.shape[2] // _BLOCK * _BLOCK].unflatten(2, (keys.shape[2] // _BLOCK, _BLOCK))
     means = by_block.mean(dim=3, keepdim=True, dtype=torch.float32)
-    origin = means[:, :, :1].sum(dim=2, keepdim=True).nan_to_num(0, 0, 0) if earlier is None else earlier.origin
+    origin = _first_usual(means) if earlier is None else earlier.origin
     exact = (means - origin + _ends(by_block - means)).flatten(2, 3).nan_to_num(0, 0, 0)  # padding may be NaN
     points, scales, _ = cast(Any, KVFormat.NAMED["int8-scaled"].encode(exact))
     if earlier is not None:
         points, scales = torch.cat([earlier.points, points], dim=2), torch.cat([earlier.scales, scales], dim=2)
     return KeySummaries(points, scales, origin, points.shape[2] // 2 * _BLOCK)
+
+
+def _first_usual(means: Tensor) -> Tensor:
+    """The first block's that is not padding, which differs from the next block's either not at all or far too much."""
+    means = torch.nn.functional.pad(means.nan_to_num(0, 0, 0), (0, 0, 0, 0, 0, 2))  # there may be no block
+    steps = means.diff(dim=2).abs().amax(dim=4, keepdim=True)
+    steps = steps.where(steps > 0, torch.inf)
+    return means.take_along_dim((steps <= 64 * steps.amin(dim=2, keepdim=True)).max(dim=2, keepdim=True).indices, dim=2)
 
 
 def _ends(deviations: Tensor) -> Tensor:
@@ -69,6 +79,10 @@ def choose_tokens(
     """
     if type(budget) is not int or budget < 2:
         raise ValueError(f"budget must be a number of tokens, 2 or more, not {budget!r}")
+    if not isinstance(summaries, KeySummaries) or not isinstance(seq_lens, Tensor):
+        raise TypeError("summaries must be what summarize_keys gave, and seq_lens a torch.Tensor")
+    if mask is not None and mask.dim() != q.dim():
+        raise ValueError(f"mask must have as many dimensions as q, not {[*mask.shape]}")
     batch, kv_heads, points, dim = summaries.points.shape
     if q.dim() not in (3, 4) or not len(q) == batch == len(seq_lens) or q.shape[-1] != dim or q.shape[-2] % kv_heads:
         raise ValueError(f"q {[*q.shape]}, summaries {[*summaries.points.shape]} and seq_lens are not of one call")
@@ -79,9 +93,9 @@ def choose_tokens(
     runs = budget // size
     chosen = min(runs - runs // 6 - 3, points // 2) if size > 1 else 0  # the others are the first and the newest
     numbers = torch.arange(max(runs + size, points, q.shape[1]), dtype=torch.int32, device=q.device)
-    starts: Any = 0 if seq_starts is None else seq_starts.view(-1, 1, 1, 1)
+    starts: Any = 0 if seq_starts is None else seq_starts.int().view(-1, 1, 1, 1)
     behind = q.shape[1] - numbers[: q.shape[1], None, None] if causal and q.shape[1] > 1 else 1
-    lasts = seq_lens.view(-1, 1, 1, 1) - behind
+    lasts = seq_lens.int().view(-1, 1, 1, 1) - behind
     if mask is not None:
         tokens = torch.arange(mask.shape[3], dtype=torch.int32, device=q.device)
         mask = mask.amax(dim=2, keepdim=True)

@@ -67,11 +67,26 @@ def test_summaries_grow_and_shrink_as_their_keys_do():
     torch.testing.assert_close(xqa.summarize_keys(keys[:, :, begun.tokens :], begun), whole)
     torch.testing.assert_close(whole.select(rows, 40), xqa.summarize_keys(keys[rows, :, :40]))
     assert whole.select(rows, 1000).tokens == whole.tokens == 96
+    assert whole.select(rows, -5).tokens == xqa.summarize_keys(keys[:, :, :5]).tokens == 0
+    with pytest.raises(ValueError, match="cannot extend"):
+        xqa.summarize_keys(keys[:1], begun)
 
 
-def test_padding_may_hold_anything():
+def test_lengths_and_starts_may_be_unsigned():
+    q, summaries = torch.randn(3, 4, 16), xqa.summarize_keys(torch.randn(3, 2, 400, 16))
+    signed, unsigned = (
+        xqa.choose_tokens(q, summaries, LENGTHS.to(dtype), 48, seq_starts=STARTS.to(dtype))
+        for dtype in (torch.int64, torch.uint32)
+    )
+    assert torch.equal(signed, unsigned)
+
+
+@pytest.mark.parametrize("padding, shared", [(torch.nan, 0), (1e30, 0), (0, 1e5)])
+def test_padding_may_hold_anything(padding, shared):
     q, keys = torch.randn(1, 2, 16), torch.randn(1, 1, 900, 16)
-    keys[:, :, :50], keys[:, :, 800:], keys[0, 0, 400] = torch.nan, torch.inf, 8 * q[0, 0]
+    keys[0, 0, 400] = 8 * q[0, 0]
+    keys += shared * torch.randn(16)
+    keys[:, :, :50], keys[:, :, 800:] = padding, torch.inf
     listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([800]), 60, seq_starts=torch.tensor([50]))
     assert 400 in listed
     assert len(listed[(listed >= 50) & (listed < 800)].unique()) >= 50
@@ -88,13 +103,20 @@ def test_a_mask_that_shows_few_tokens_far_apart_gets_them_all(impl):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"budget": 1}, {"budget": 8.0}, {"q": torch.zeros(2, 1, 8)}, {"q": torch.zeros(1, 1, 16)}],
+    [
+        {"budget": 1},
+        {"budget": 8.0},
+        {"q": torch.zeros(2, 1, 8)},
+        {"q": torch.zeros(1, 1, 16)},
+        {"mask": torch.zeros(1, 32)},
+        {"summaries": torch.zeros(1, 1, 32, 8)},
+    ],
     ids=list,
 )
 def test_wrong_arguments(wrong):
     summaries = xqa.summarize_keys(torch.zeros(1, 1, 32, 8))
     right = {"q": torch.zeros(1, 1, 8), "summaries": summaries, "seq_lens": torch.tensor([32]), "budget": 8}
-    with pytest.raises(ValueError, match=f"^{next(iter(wrong))} "):
+    with pytest.raises(TypeError if "summaries" in wrong else ValueError, match=f"^{next(iter(wrong))} "):
         xqa.choose_tokens(**right | wrong)
 
 
