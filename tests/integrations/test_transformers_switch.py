@@ -129,8 +129,15 @@ def generate_batch(model, prompts):
     return [output.generated_tokens for output in outputs.values()]
 
 
-@pytest.mark.parametrize(("attention", "add"), [("sdpa", torch.Tensor.add_), ("eager", torch.add)])
-def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, add, xqa_calls):
+@pytest.mark.parametrize(
+    ("attention", "add", "mode"),
+    [
+        ("sdpa", torch.Tensor.add_, torch.no_grad),
+        ("sdpa", torch.Tensor.add_, torch.inference_mode),
+        ("eager", torch.add, torch.no_grad),
+    ],
+)
+def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, add, mode, xqa_calls):
     def favour_the_first_token(layer, args, kwargs):
         mask = kwargs["attention_mask"]
         if mask is None:  # transformers is probing the model
@@ -142,7 +149,8 @@ def test_generate_batch_keeps_an_edit_of_its_mask_and_leaves_xqa_on(attention, a
     hook = model.model.layers[0].self_attn.register_forward_pre_hook(favour_the_first_token, with_kwargs=True)
     expected = generate_batch(model, prompts)
     enable(model)
-    assert generate_batch(model, prompts) == expected != unedited
+    with mode():
+        assert generate_batch(model, prompts) == expected != unedited
     hook.remove()
     xqa_calls.clear()
     step(model, DynamicCache())

@@ -110,9 +110,16 @@ def has_other_views(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage`
 
 
+def counting_writes(tensor: Tensor) -> Tensor:
+    """The same memory, as a tensor whose writes torch counts even in inference mode."""
+    with torch.inference_mode(False):
+        return tensor.new_empty(0).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+
 def writes_to(tensor: Tensor | None) -> int:
-    """How often it has been written in place, where torch counts."""
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
+    return 0 if tensor is None else tensor._version
 
 
 def is_only_a_product(layer: Any, inputs: Tensor) -> bool:

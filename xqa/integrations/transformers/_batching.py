@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 import xqa
-from xqa._torch.private import writes_to
+from xqa._torch.private import counting_writes, pytree, writes_to
 
 from ._lazy import Part, lazy
 from ._rules import Step
@@ -51,11 +51,16 @@ class Packed(NamedTuple):
         return Step(q[0], xqa.KVBlockArray(k, v, self.table, layout="NHD"), options.pop("seq_lens"), options)
 
 
-def in_place(cache: Any, mask: Any) -> "_InPlacePagedCache | None":
-    """What to pass in place of this cache, if it is that of `generate_batch`. Older ones are laid out otherwise."""
-    if type(cache) is not PagedAttentionCache or torch.compiler.is_compiling():
+def in_place(cache: Any, mask: Any) -> "tuple[_InPlacePagedCache, Any] | None":
+    """What to pass in place of both, if the cache is that of `generate_batch`. Older ones are laid out otherwise."""
+    if (
+        type(cache) is not PagedAttentionCache
+        or torch.compiler.is_compiling()
+        or not hasattr(cache, "layer_to_allocator")
+    ):
         return None
-    return _InPlacePagedCache(cache, mask) if hasattr(cache, "layer_to_allocator") else None
+    mask = pytree.tree_map_only(Tensor, counting_writes, mask)
+    return _InPlacePagedCache(cache, mask), mask
 
 
 class _InPlacePagedCache(PagedAttentionCache):
@@ -64,7 +69,7 @@ class _InPlacePagedCache(PagedAttentionCache):
     def __init__(self, stock: PagedAttentionCache, mask: Any) -> None:
         self.__dict__.update(vars(stock))
         self._tables: dict[int, Tensor] = {}
-        self._masks = [(each, writes_to(each)) for each in (mask.values() if isinstance(mask, dict) else [mask])]
+        self._masks = [(each, writes_to(each)) for each in pytree.tree_leaves(mask)]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]

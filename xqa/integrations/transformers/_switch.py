@@ -103,10 +103,11 @@ def _before_forward(config: SwitchedConfig, model: Any, args: tuple[Any, ...], k
         return None
     keyword = "cache" if "cache" in kwargs else "past_key_values"
     cache = kwargs.get(keyword)
-    mask = kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+    mask_keyword = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    mask = kwargs.get(mask_keyword)
     prepare(cache, mask)
     paged = in_place(cache, mask)
-    return None if paged is None else (args, kwargs | {keyword: paged})
+    return None if paged is None else (args, kwargs | {keyword: paged[0], mask_keyword: paged[1]})
 
 
 def _copy(name: str) -> str:
