@@ -1,6 +1,6 @@
 """Choosing the tokens that a decode step reads, from two points that stand for each small block of keys."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from xqa._formats import Encoded, KVFormat
 from xqa._options import Impl
 
 _BLOCK = 6  # longer blocks lose single tokens that a head wants, and shorter ones take longer to weigh
+_PART = 128  # blocks that a CPU summarises at once, so that their float32 copies stay small
 
 
 class KeySummaries(NamedTuple):
@@ -34,12 +35,14 @@ def summarize_keys(keys: Tensor, earlier: KeySummaries | None = None) -> KeySumm
     if earlier is not None and keys[:, :, :0].shape != earlier.points[:, :, :0].shape:
         raise ValueError(f"keys {[*keys.shape]} cannot extend earlier summaries of {[*earlier.points.shape]}")
     by_block = keys[:, :, : keys.shape[2] // _BLOCK * _BLOCK].unflatten(2, (keys.shape[2] // _BLOCK, _BLOCK))
-    means = by_block.mean(dim=3, keepdim=True, dtype=torch.float32)
-    origin = _first_usual(means) if earlier is None else earlier.origin
-    exact = (means - origin + _ends(by_block - means)).flatten(2, 3).nan_to_num(0, 0, 0)  # padding may be NaN
-    points, scales, _ = cast(Any, KVFormat.NAMED["int8-scaled"].encode(exact))
-    if earlier is not None:
-        points, scales = torch.cat([earlier.points, points], dim=2), torch.cat([earlier.scales, scales], dim=2)
+    parts = [by_block] if torch.compiler.is_compiling() else by_block.split(_PART if keys.is_cpu else 16 * _PART, dim=2)
+    means = [part.mean(dim=3, keepdim=True, dtype=torch.float32) for part in parts]
+    origin = _first_usual(torch.cat(means, dim=2)) if earlier is None else earlier.origin
+    encoded: list[Any] = [] if earlier is None else [earlier]
+    for part, mean in zip(parts, means, strict=True):
+        exact = (mean - origin + _ends(part - mean)).flatten(2, 3).nan_to_num(0, 0, 0)  # padding may be NaN
+        encoded.append(KVFormat.NAMED["int8-scaled"].encode(exact))
+    points, scales = (torch.cat([each[field] for each in encoded], dim=2) for field in (0, 1))
     return KeySummaries(points, scales, origin, points.shape[2] // 2 * _BLOCK)
 
 
