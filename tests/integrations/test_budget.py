@@ -84,11 +84,12 @@ def test_lengths_and_starts_may_be_unsigned():
 @pytest.mark.parametrize("padding, shared", [(torch.nan, 0), (1e30, 0), (0, 1e5)])
 def test_padding_may_hold_anything(padding, shared):
     q, keys = torch.randn(1, 2, 16), torch.randn(1, 1, 900, 16)
-    keys[0, 0, 400] = 8 * q[0, 0]
+    wanted = torch.tensor([123, 217, 400, 650])
+    keys[0, 0, wanted] += 4 * q[0, 0]
     keys += shared * torch.randn(16)
     keys[:, :, :50], keys[:, :, 800:] = padding, torch.inf
     listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([800]), 60, seq_starts=torch.tensor([50]))
-    assert 400 in listed
+    assert torch.isin(wanted, listed).all()
     assert len(listed[(listed >= 50) & (listed < 800)].unique()) >= 50
 
 
