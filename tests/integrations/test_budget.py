@@ -72,6 +72,13 @@ def test_summaries_grow_and_shrink_as_their_keys_do():
         xqa.summarize_keys(keys[:1], begun)
 
 
+def test_a_long_prompt_is_summarised_as_its_pieces_are():
+    keys, grown = torch.randn(1, 2, 1800, 16), None
+    for piece in keys.split(300, dim=2):
+        grown = xqa.summarize_keys(piece, grown)
+    torch.testing.assert_close(xqa.summarize_keys(keys), grown)
+
+
 def test_lengths_and_starts_may_be_unsigned():
     q, summaries = torch.randn(3, 4, 16), xqa.summarize_keys(torch.randn(3, 2, 400, 16))
     signed, unsigned = (
