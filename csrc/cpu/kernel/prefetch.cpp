@@ -91,8 +91,9 @@ Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& t
   // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
   // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
   const bool intoL1 = work * lanes >= list.count * kLanesPerChannelForL1 * greater(problem.dim, 128);
-  for (; (list.count & (byLines ? 1 : Prefetcher::kStreams - 1)) != 0; ++list.count)
+  for (; (list.count & (byLines ? 1 : Prefetcher::kStreams - 1)) != 0; ++list.count) {
     list.chunks[list.count] = list.chunks[list.count - 1];
+  }
   // A page that is not known holds up the arithmetic, and the processor looks up several at once.
   for (Int64 chunk = 0; byLines && 2 * tile.runCount > tile.count && chunk < list.count; chunk += 2) {
     __builtin_prefetch(reinterpret_cast<const char*>(list.chunks[chunk]));
