@@ -111,6 +111,22 @@ def test_repeats_are_bit_equal(size, load, cache):
     assert count_differing(*checked_step(LOADS[load](size), size, cache), size.repeats) == 0
 
 
+def test_attention_after_an_append_sees_the_lengths_that_were_written_just_before(size):
+    """It reads them without waiting for the append, which has itself waited for the kernel that wrote them."""
+    inputs = Inputs(Workload("", 32, 8, 128, (size.length,) * 4), size.device)
+    kv, lengths = inputs.paged(inputs.wide, "HND", BLOCK_SIZE), inputs.seq_lens.clone()
+    q, new = (torch.randn(4, heads, 128, dtype=inputs.dtype, device=size.device) for heads in (32, 8))
+
+    def step(length, pause=lambda: None):
+        lengths.fill_(length)
+        pause()
+        return xqa.decode_attention(q, kv, lengths, k=new, v=new)
+
+    answers = {length: step(length, lengths.tolist) for length in (size.length // 2, size.length)}
+    assert not torch.equal(*answers.values())
+    assert not sum((step(length) != out).any() for _ in range(size.repeats) for length, out in answers.items())
+
+
 def test_two_streams_give_what_each_gives_alone(size):
     steps = [checked_step(LOADS[load](size), size) for load in ("one-request", "drafts")]
 

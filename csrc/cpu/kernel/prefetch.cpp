@@ -94,7 +94,7 @@ Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& t
   for (; (list.count & (byLines ? 1 : Prefetcher::kStreams - 1)) != 0; ++list.count) {
     list.chunks[list.count] = list.chunks[list.count - 1];
   }
-  // A page that is not known holds up the arithmetic, and the processor looks up several at once.
+  // Scattered tokens lie on many pages. Looking one up stalls the arithmetic, and several at once take little longer.
   for (Int64 chunk = 0; byLines && 2 * tile.runCount > tile.count && chunk < list.count; chunk += 2) {
     __builtin_prefetch(reinterpret_cast<const char*>(list.chunks[chunk]));
   }

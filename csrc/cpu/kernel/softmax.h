@@ -89,8 +89,9 @@ class Softmax {
       store(row + token, spans[0]);
     }
     updateRows<kLanes>(row, tokens, head, decay, prefetcher);
-    XQA_UNROLL for (int token = 0; token < tokens; token += kSpan)
-        store(scores + token * kQuad, Math::splatSpan(row + token));
+    XQA_UNROLL for (int token = 0; token < tokens; token += kSpan) {
+      store(scores + token * kQuad, Math::splatSpan(row + token));
+    }
   }
 
   Floats max_[kMaxRows / kQuad], sum_[kMaxRows / kQuad];
