@@ -1,5 +1,7 @@
 """What the latent calls have in common: DeepSeek's packed tokens, and lists of places in a pool."""
 
+from __future__ import annotations  # or each call would evaluate those of its inner function
+
 from typing import Any
 
 import torch

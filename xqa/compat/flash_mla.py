@@ -1,5 +1,7 @@
 """FlashMLA's `flash_mla_with_kvcache`, dense and sparse, served by xqa. See docs/compat.md."""
 
+from __future__ import annotations  # or each call would evaluate those of its inner function
+
 from typing import Any
 
 import torch
@@ -53,15 +55,16 @@ def flash_mla_with_kvcache(
         raise ValueError("extra_k_cache and extra_indices_in_kvcache must be given together")
     if extra_topk_length is not None and extra_k_cache is None:
         raise ValueError("extra_topk_length needs extra_k_cache")
-    if indices is None and (topk_length is not None or extra_k_cache is not None):
+    if indices is not None:
+        if causal:
+            raise ValueError("causal must be False with indices, which are places in the pool and have no order")
+        for name, lists in ("indices", indices), ("extra_indices_in_kvcache", extra_indices_in_kvcache):
+            if lists is not None and shape_of(name, lists)[:-1] != (batch, q_len):
+                raise ValueError(f"{name} must be [batch, q_len, topk] for a q of {[*q.shape]}, got {[*lists.shape]}")
+    elif topk_length is not None or extra_k_cache is not None:
         raise ValueError("topk_length and extra_k_cache need indices")
-    if indices is None and (block_table is None or cache_seqlens is None):
+    elif block_table is None or cache_seqlens is None:
         raise ValueError("without indices, block_table and cache_seqlens are required")
-    if indices is not None and causal:
-        raise ValueError("causal must be False with indices, which are places in the pool and have no order")
-    for name, lists in ("indices", indices), ("extra_indices_in_kvcache", extra_indices_in_kvcache):
-        if lists is not None and shape_of(name, lists)[:-1] != (batch, q_len):
-            raise ValueError(f"{name} must be [batch, q_len, topk] for a q of {[*q.shape]}, got {[*lists.shape]}")
     q, value_dim = widened(q.detach() if q.requires_grad else q), integer("head_dim_v", head_dim_v)
     if not 0 < value_dim <= dim:
         raise ValueError(f"head_dim_v must be from 1 to the dim of q, {dim}, got {value_dim}")
