@@ -18,7 +18,7 @@ constexpr int kInvariantPartTokens = 1024;
 constexpr int kMostInvariantParts = 32;
 
 constexpr int kBandBytes = 8192;         // of one token's keys
-constexpr int kShortTokens = 1024;       // of a head, whose start-up is worth sharing with its neighbours
+constexpr int kShortTokens = 256;        // of a head, whose start-up is worth sharing with its neighbours
 constexpr int kFetchBytes = 64 << 10;    // of keys, for each quad of rows
 constexpr int kCrowdedBytes = 16 << 10;  // of keys, where they are fetched into the L1 cache for few rows
 constexpr int kFewestTileTokens = 16;
