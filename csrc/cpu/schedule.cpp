@@ -159,9 +159,10 @@ void addRequest(const Problem& problem, const Request& request, int threads, Sch
   }
 }
 
-// Reading a channel costs about as much as multiplying it with two quads of rows.
+// Reading a channel costs about as much as multiplying it with two quads of rows, and in float32 with four.
 double costOf(const Problem& problem, const Task& task) {
-  const int work = task.heads * (problem.dim + (readsValues(problem) ? problem.valueDim : 0)) * (task.quads() + 2);
+  const int quads = task.quads() + (problem.cache.k.type == Element::kFloat32 ? 4 : 2);
+  const int work = task.heads * (problem.dim + (readsValues(problem) ? problem.valueDim : 0)) * quads;
   return static_cast<double>(task.tokens.size() + kOverheadTokens) * work / 32;
 }
 
