@@ -133,7 +133,12 @@ def generate_batch(model, prompts):
     ("attention", "add", "mode"),
     [
         ("sdpa", torch.Tensor.add_, torch.no_grad),
-        ("sdpa", torch.Tensor.add_, torch.inference_mode),
+        pytest.param(
+            "sdpa",
+            torch.Tensor.add_,
+            torch.inference_mode,
+            marks=pytest.mark.skipif(not HAS_PAGE_POOLS, reason="this transformers' own loop fails in inference mode"),
+        ),
         ("eager", torch.add, torch.no_grad),
     ],
 )
