@@ -61,8 +61,7 @@ struct Loops {
         loops.score = P::template score<kQuad>;
         loops.weigh = P::template weigh<kQuad>;
       }
-      if constexpr (kMostQuads > 0 && (kScaling == Scaling::kNone || Format<kType>::kTraits.bits == 4) &&
-                    kScaling != Scaling::kFloats) {
+      if constexpr (kMostQuads > 0 && kScaling != Scaling::kFloats) {
         loops.forOneRow = rows == 1;
         if (loops.forOneRow) loops.score = P::template score<1>;
         if (loops.forOneRow) loops.weigh = P::template weigh<1>;

@@ -80,7 +80,7 @@ def attention(
     kind = None if is_dynamo_compiling() else _kind_of_step(config, query, key, value, attention_mask, kwargs)
     if kind and kind in _served_steps:  # a layer's weights evict this code, so judging it again costs more than SDPA
         options = {} if attention_mask is None else mask_options(attention_mask, None, query, False)
-        config.report.served += 1
+        note(config.report, None)
         return attend(query.transpose(1, 2), key, value, impl=config.impl, scale=kwargs.get("scaling"), **options), None
 
     call = _Call(module, query, key, value, attention_mask, kwargs)
