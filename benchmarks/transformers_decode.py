@@ -4,13 +4,15 @@ python benchmarks/transformers_decode.py [--model NAME] [--context 4096] [--batc
 
 A step is the model's whole forward pass and the choice of the next token. Each cache is filled with the same random
 keys and values instead of by a prefill, which does not change a step's work. The contenders take turns, a step at a
-time, and the median step counts. With --holes each also takes steps under the mask of questions of unequal length on
+time and in a new order each time. A ratio is the median over the turns of that between two steps of one turn, so a
+machine's slow spells cancel. With --holes each also takes steps under the mask of questions of unequal length on
 one document, whose padding lies in mid-sequence.
 """
 
 import argparse
 import copy
 import inspect
+import random
 import statistics
 import time
 from typing import Any
@@ -22,6 +24,8 @@ from xqa.integrations.transformers import XQACache, enable
 
 WARM_UP = 2
 QUESTION = 24  # tokens in the longest
+
+Turn = dict[str, list[float]]  # each contender's step in seconds, and then that with holes
 
 
 def caches(config: Any, capacity: int) -> dict[str, Any]:
@@ -56,8 +60,8 @@ def time_step(model: Any, cache: Any, mask: torch.Tensor) -> float:
 
 
 @torch.no_grad()
-def measure(stock: Any, switched: Any, batch: int, args: argparse.Namespace) -> dict[str, list[float]]:
-    """Each contender's median step in seconds, and then that with holes."""
+def measure(stock: Any, switched: Any, batch: int, args: argparse.Namespace) -> list[Turn]:
+    """One round, which starts from fresh caches."""
     capacity = args.context + (WARM_UP + args.steps) * (2 if args.holes else 1)
     masks = torch.ones(2 if args.holes else 1, batch, capacity, dtype=torch.long, device=stock.device)
     for row in range(batch if args.holes else 0):
@@ -66,12 +70,17 @@ def measure(stock: Any, switched: Any, batch: int, args: argparse.Namespace) -> 
     racing = caches(stock.config, capacity)
     for cache in racing.values():
         fill(stock, cache, batch, args.context)
-    seconds: dict[str, list[list[float]]] = {name: [] for name in racing}
-    for _ in range(WARM_UP + args.steps):
-        for name, cache in racing.items():
+    turns: list[Turn] = [{name: [] for name in racing} for _ in range(WARM_UP + args.steps)]
+    for turn in turns:
+        for name in random.sample(list(racing), len(racing)):
             model = switched if name.startswith("xqa") else stock
-            seconds[name].append([time_step(model, cache, mask) for mask in masks])
-    return {name: list(map(statistics.median, zip(*steps[WARM_UP:], strict=True))) for name, steps in seconds.items()}
+            turn[name] += [time_step(model, racing[name], mask) for mask in masks]
+    return turns[WARM_UP:]
+
+
+def figures_of(name: str, turn: Turn) -> list[float]:
+    step, *with_holes = turn[name]
+    return [step * 1e3, step / turn["stock"][0], step / turn["stock, StaticCache"][0], *(t / step for t in with_holes)]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -82,10 +91,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=1, help="repeats from the same context, for more turns")
     parser.add_argument("--holes", action="store_true")
     args = parser.parse_args(argv)
-    if args.steps < 1 or args.context < (QUESTION if args.holes else 1):
-        parser.error(f"--steps and --context must be positive, and --holes needs a context of {QUESTION}")
+    if min(args.steps, args.rounds) < 1 or args.context < (QUESTION if args.holes else 1):
+        parser.error(f"--steps, --rounds and --context must be positive, and --holes needs a context of {QUESTION}")
 
     stock = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(args.device)
     switched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})  # the same weights
@@ -94,10 +104,10 @@ def main(argv: list[str] | None = None) -> None:
     titles = ["ms/step", "over stock", "over static", *(["holes over none"] if args.holes else [])]
     print(f"{'batch':>5}  {'':<20}" + "".join(f"{title:>17}" for title in titles))
     for batch in args.batch:
-        steps = measure(stock, switched, batch, args)
-        for name, (step, *with_holes) in steps.items():
-            ratios = step / steps["stock"][0], step / steps["stock, StaticCache"][0], *(t / step for t in with_holes)
-            print(f"{batch:>5}  {name:<20}{step * 1e3:>17.1f}" + "".join(f"{ratio:>17.2f}" for ratio in ratios))
+        turns = [turn for _ in range(args.rounds) for turn in measure(stock, switched, batch, args)]
+        for name in turns[0]:
+            step, *ratios = map(statistics.median, zip(*(figures_of(name, turn) for turn in turns), strict=True))
+            print(f"{batch:>5}  {name:<20}{step:>17.1f}" + "".join(f"{ratio:>17.3f}" for ratio in ratios))
 
 
 if __name__ == "__main__":

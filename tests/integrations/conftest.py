@@ -6,12 +6,13 @@ import xqa
 
 @pytest.fixture
 def xqa_calls(monkeypatch):
-    """The arguments of every call that reaches `xqa.decode_attention`, which still runs."""
+    """The arguments of every call that `xqa.decode_attention` runs. One that it refuses is left out."""
     calls, decode_attention = [], xqa.decode_attention
 
     def recording(q, kv, seq_lens, **options):
+        result = decode_attention(q, kv, seq_lens, **options)
         calls.append({"q": q, "kv": kv, "seq_lens": seq_lens, **options})
-        return decode_attention(q, kv, seq_lens, **options)
+        return result
 
     monkeypatch.setattr(xqa, "decode_attention", recording)
     return calls

@@ -209,7 +209,12 @@ def test_a_head_past_the_kernels_limit_stays_on_stock(xqa_calls):
     assert not xqa_calls
 
 
-def test_a_device_without_kernels_stays_on_stock_and_says_why(xqa_calls, monkeypatch):
+def test_a_device_without_kernels_stays_on_stock_and_says_why(monkeypatch):
+    def refusing(*call, impl, **options):
+        assert impl == "cpu", "this would run in plain PyTorch"
+        raise xqa.UnsupportedError("this processor is too old")
+
+    monkeypatch.setattr(xqa, "decode_attention", refusing)
     questions, answer = [], xqa.Explanation("torch", "plain PyTorch", {"cpu": "this processor is too old"})
     monkeypatch.setattr(xqa, "explain", lambda *call, **options: questions.append(call) or answer)
     monkeypatch.setattr(_kernels, "_ask", functools.cache(_kernels._ask.__wrapped__))
@@ -218,7 +223,7 @@ def test_a_device_without_kernels_stays_on_stock_and_says_why(xqa_calls, monkeyp
     report = enable(model)
     with pytest.warns(UserWarning, match="no kernel serves the call: this processor is too old"):
         assert_close(generate(model, **PADDED), expected)
-    assert (report.served, len(xqa_calls), len(questions)) == (0, 0, 1)
+    assert (report.served, len(questions)) == (0, 1)
 
 
 def test_the_core_gives_the_reason_for_another_device():
@@ -256,14 +261,13 @@ def test_a_replaced_eager_function_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_a_kind_of_step_is_judged_once_and_any_other_anew(cache, xqa_calls, monkeypatch):
+def test_a_usual_step_goes_the_short_way_and_meets_every_obstacle(cache, xqa_calls, monkeypatch):
     model, judged, serve = tiny(attention="sdpa"), [], _attention._Call.serve
     expected = generate(model, **PADDED)
     report = enable(model)
-    monkeypatch.setattr(_attention, "_served_steps", set())
     monkeypatch.setattr(_attention._Call, "serve", lambda call: judged.append(call.query.shape[2]) or serve(call))
     assert_close(generate(model, **PADDED, **using(CACHES[cache](model.config))), expected)
-    assert judged == [7, 7, 1] and report.served == len(xqa_calls) == 2 * (7 + (cache == "static"))
+    assert judged == [7, 7] and report.served == len(xqa_calls) == 2 * (7 + (cache == "static"))
 
     layer, q, k = model.model.layers[0].self_attn, torch.randn(2, 4, 1, 12), torch.randn(2, 2, 9, 12)
     with torch.no_grad():
@@ -271,9 +275,14 @@ def test_a_kind_of_step_is_judged_once_and_any_other_anew(cache, xqa_calls, monk
         count = report.served
         with pytest.warns(match="does not take dropout"):
             _attention.attention(layer, q, k, k, None, dropout=0.5)
-        with pytest.warns(match="broadcasts or rearranges"):
+        with pytest.warns(match="broadcasts"):
             _attention.attention(layer, q, k[:1], k[:1], None)
+        with pytest.warns(match="rearranges"):
             _attention.attention(layer, q, k, k.mT.contiguous().mT, None)
+        with pytest.warns(match="cannot take the call.*float64"):
+            _attention.attention(layer, q.double(), k.double(), k.double(), None)
+        with pytest.warns(match="the mask is not"):
+            _attention.attention(layer, q, k, k, torch.ones(2, 1, 1, 1, dtype=torch.bool))
     with pytest.warns(match="gradients"):
         _attention.attention(layer, q.requires_grad_(), k, k, None)
     assert report.served == count

@@ -44,7 +44,6 @@ _SAME_RESULT = {"impl", "kernel_type", "check", "batch_invariant"}
 _IS_RECENT_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _SDPA_HAS_AMX = {torch.float32: False, torch.float16: has_amx_for_fp16(), torch.bfloat16: has_amx()}
 _FASTER_AT_PREFILL = tuple(dtype for dtype, is_level in _SDPA_HAS_AMX.items() if _IS_RECENT_X86 and not is_level)
-_served_steps: set[Any] = set()  # their kinds
 
 
 class SwitchedConfig:
@@ -58,9 +57,14 @@ class SwitchedConfig:
         self.sees_steps = type(rule).step_options is not LayerRule.step_options
         self.may_add_options = self.sees_steps or type(rule).options is not LayerRule.options
 
+    def stock_implementation(self) -> str:
+        """A config's own `__getattribute__` is two layers of Python, which take longer than a small cache's append."""
+        state = {} if is_dynamo_compiling() else object.__getattribute__(self.stock, "__dict__")
+        return state.get("_attn_implementation_internal") or self.stock._attn_implementation
+
     @property
     def _attn_implementation(self) -> str:
-        name = self.stock._attn_implementation
+        name = self.stock_implementation()
         return NAME if name in SERVED_IMPLEMENTATIONS else name
 
     def __getattr__(self, name: str) -> Any:
@@ -77,11 +81,10 @@ def attention(
     config = module.config
     if not isinstance(config, SwitchedConfig):
         raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
-    kind = None if is_dynamo_compiling() else _kind_of_step(config, query, key, value, attention_mask, kwargs)
-    if kind and kind in _served_steps:  # a layer's weights evict this code, so judging it again costs more than SDPA
-        options = {} if attention_mask is None else mask_options(attention_mask, None, query, False)
-        note(config.report, None)
-        return attend(query.transpose(1, 2), key, value, impl=config.impl, scale=kwargs.get("scaling"), **options), None
+    out = None if is_dynamo_compiling() else _usual_step(config, query, key, value, attention_mask, kwargs)
+    if out is not None:
+        config.report.served += 1
+        return out, None
 
     call = _Call(module, query, key, value, attention_mask, kwargs)
     result = call.serve()
@@ -89,23 +92,51 @@ def attention(
         note(config.report, result, expected=call.is_prefill or module.training)
         return call.pass_on(result)
     note(config.report, None)
-    if kind:
-        _served_steps.add(kind)
     return result, None
 
 
-def _kind_of_step(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> Any:
-    """All that `_Call` judges a usual decode step by, which leaves out its length. None for any other call."""
-    source, shape, keys = source_of(key, value), query.shape, key.shape
-    if shape[2] != 1 or type(query) is not Tensor or isinstance(source, (Latent, Packed)) or torch.is_grad_enabled():
+def _usual_step(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> Any:
+    """The output for one query with no option but a scale and a mask. None leaves the call to `_Call`.
+
+    A layer's weights evict this code from the processor's caches, and `_Call` then takes longer than a short kernel.
+    """
+    source = source_of(key, value)
+    if type(query) is not Tensor or query.shape[2] != 1 or config.may_add_options or type(source) in (Latent, Packed):
         return None
-    if config.may_add_options or not USUAL.issuperset(kwargs) or kwargs.get("dropout"):
+    if not USUAL.issuperset(kwargs) or kwargs.get("dropout") or _obstacle(config, query, key, value, (mask,), kwargs):
         return None
-    if config.stock._attn_implementation != "sdpa" or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
+    q, options = query.transpose(1, 2), {"impl": config.impl, "scale": kwargs.get("scaling")}
+    if mask is not None:
+        options |= mask_options(mask, None, query, False)
+    if config.impl == "auto" and query.is_cpu:
+        options["impl"] = "cpu"  # an implementation that is named runs or refuses, so nobody need ask first
+    elif kernel_obstacle(q, key, value, options, source):
         return None
-    types = query.dtype, key.dtype, value.dtype, query.device, source and getattr(source, "formats", None), config.impl
-    masked = mask is not None and (mask.dtype, mask.shape[1:2], mask.shape[3:] == keys[2:3])
-    return shape, keys[0], keys[1], value.shape[3], key.stride(3), value.stride(3), types, masked
+    try:
+        return attend(q, key, value, **options)
+    except (TypeError, ValueError, xqa.UnsupportedError):
+        return None
+
+
+def _obstacle(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor, masks: Any, more: Options) -> Any:
+    """Why xqa would not give what stock attention gives, or None. `more` may hold other tensors of the call."""
+    implementation, keys = config.stock_implementation(), key.shape
+    if implementation == "eager" and "attentions" in (_active_collector.get() or ()):
+        return "the model records attention weights"  # which not every layer passes on as a keyword
+    if _is_replaced(implementation, config.home):
+        return f"transformers' {implementation!r} function has been wrapped or replaced, and xqa's has not"
+    if not query.dtype == key.dtype == value.dtype:
+        return f"queries, keys and values are {query.dtype}, {key.dtype} and {value.dtype}"
+    if torch.is_grad_enabled() and any(
+        getattr(tensor, "requires_grad", False) for tensor in (query, key, value, *masks, *more.values())
+    ):
+        return "gradients are needed; use torch.no_grad()"
+    if keys[0] != query.shape[0]:
+        return "the model broadcasts its keys or values"
+    for mask in masks:
+        if mask is not None and (mask.ndim != 4 or mask.shape[3] != keys[2] or mask.dtype not in MASK_TYPES):
+            return "the mask is not a bool or float [batch, heads, queries, keys]"
+    return None
 
 
 class _Call:
@@ -114,7 +145,7 @@ class _Call:
     def __init__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> None:
         self.layer, self.query, self.key, self.value, self.mask = layer, query, key, value, mask
         self.config, self.given, self.kwargs = layer.config, kwargs, kwargs
-        self.implementation = self.config.stock._attn_implementation
+        self.implementation = self.config.stock_implementation()
         self.is_prefill = _is_prefill(query.shape[2], key.shape[2], mask)
 
         self.source = source = source_of(key, value)
@@ -135,9 +166,11 @@ class _Call:
         added = self.config.may_add_options and (self.config.sees_steps or bool(added_options(options, self.kwargs)))
         if self.is_prefill and not (added or self.packed or self._is_faster_at_prefill(options)):
             return "prefill"
-        obstacle = self._obstacle(options)
-        if obstacle:
+        masks = self.mask, self.kwargs.get("position_bias")
+        if obstacle := _obstacle(self.config, self.query, self.key, self.value, masks, options):
             return obstacle
+        if self.is_prefill and self.query.shape[2] > self.key.shape[2] and self._is_causal_without_mask():
+            return "causal queries outnumber the keys"
 
         q, options = self.query.transpose(1, 2), self._with_tokens(options, added)
         if self.latent is not None and (self.packed or not self.is_prefill):  # expanded, a third of the arithmetic
@@ -180,27 +213,6 @@ class _Call:
         is_long = self.query.shape[2] > MAX_DRAFTS and "token_indices" not in options
         return is_long and self.query.is_cpu and self.query.dtype in _FASTER_AT_PREFILL
 
-    def _obstacle(self, options: Options) -> str | None:
-        query, key, value, masks = self.query, self.key, self.value, (self.mask, self.kwargs.get("position_bias"))
-        if self.implementation == "eager" and "attentions" in (_active_collector.get() or ()):
-            return "the model records attention weights"  # which not every layer passes on as a keyword
-        if _is_replaced(self.implementation, self.config.home):
-            return f"transformers' {self.implementation!r} function has been wrapped or replaced, and xqa's has not"
-        if not query.dtype == key.dtype == value.dtype:
-            return f"queries, keys and values are {query.dtype}, {key.dtype} and {value.dtype}"
-        if torch.is_grad_enabled() and any(
-            getattr(tensor, "requires_grad", False) for tensor in (query, key, value, *masks, *options.values())
-        ):
-            return "gradients are needed; use torch.no_grad()"
-        if key.shape[0] != query.shape[0] or key.stride(3) != 1 or value.stride(3) != 1:
-            return "the model broadcasts or rearranges its keys or values"
-        for mask in masks:
-            if mask is not None and (mask.shape[3:] != key.shape[2:3] or mask.dtype not in MASK_TYPES):
-                return "the mask is not a bool or float [batch, heads, queries, keys]"
-        if self.is_prefill and query.shape[2] > key.shape[2] and self._is_causal_without_mask():
-            return "causal queries outnumber the keys"
-        return None
-
     def _is_causal_without_mask(self) -> bool:
         """Only SDPA is, and from the first key: a static cache's spare slots come last."""
         if self.mask is not None or self.query.shape[2] == 1 or self.implementation != "sdpa":
@@ -220,8 +232,7 @@ class _Call:
         return _merged({"impl": self.config.impl} | seen, options)
 
     def _attend(self, q: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor | str:
-        obstacle = kernel_obstacle(q, key, value, options, getattr(self.source, "formats", None))
-        if obstacle:
+        if obstacle := kernel_obstacle(q, key, value, options, self.source):
             return obstacle
         if self.packed:
             step = self.packed.step(q, options, is_latent=key is not self.key)

@@ -10,15 +10,19 @@ from torch import Tensor
 import xqa
 from xqa._torch.private import outside_tracing
 
+from ._cache.rounding import format_of
+
 MAX_DRAFTS = 64  # with more queries a call is a prefill, which is bound by arithmetic and not by memory
 
 
-def kernel_obstacle(q: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], formats: Any = None) -> str | None:
+def kernel_obstacle(q: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], source: Any = None) -> str | None:
     """Why xqa would refuse this call, or run it in plain PyTorch. `q` is in xqa's form, and `key` in transformers'."""
+    if key.stride(3) != 1 or value.stride(3) != 1:
+        return "the model rearranges its keys or values"
     _, queries, heads, dim = q.shape
     mask = options.get("mask")
     sizes: tuple[int, ...] = heads, dim, key.shape[1], value.shape[3], 1 if mask is None else mask.shape[2]
-    types = q.device, q.dtype, None if mask is None else mask.dtype, formats
+    types = q.device, q.dtype, None if mask is None else mask.dtype, getattr(source, "narrow_dtypes", (None, None))
     if torch.compiler.is_compiling():  # these sizes become constants of the graph, and its length stays free
         return _ask_while_tracing(options["impl"], tuple(options), types, (1, *map(index, sizes)))
     return _ask(options["impl"], tuple(options), types, (min(options.get("max_q_len", queries), MAX_DRAFTS), *sizes))
@@ -33,7 +37,7 @@ def _ask_while_tracing(*kind: Any) -> str | None:
 @outside_tracing()
 def _ask(impl: str, names: tuple[str, ...], types: tuple[Any, ...], sizes: tuple[int, ...]) -> str | None:
     """A graph has no tensors to show, so the question is about a small call of the same kind."""
-    (device, dtype, mask_dtype, formats), (queries, heads, dim, kv_heads, value_dim, mask_heads) = types, sizes
+    (device, dtype, mask_dtype, narrow), (queries, heads, dim, kv_heads, value_dim, mask_heads) = types, sizes
     empty = partial(torch.empty, dtype=dtype, device=device)
     examples: dict[str, Any] = {
         "qv": empty(1, queries, heads, value_dim),
@@ -43,7 +47,7 @@ def _ask(impl: str, names: tuple[str, ...], types: tuple[Any, ...], sizes: tuple
         "softcap": 1.0,
     }
     try:
-        k, v = formats or (xqa.KVFormat(dtype), None)
+        k, v = format_of(narrow[0] or dtype, dim), format_of(narrow[1] or dtype, value_dim)
         kv = k.allocate(1, kv_heads, queries, dim, layout="HND", values=v, value_dim=value_dim, device=device)
         options = {name: examples[name] for name in names if name in examples}
         answer = xqa.explain(empty(1, queries, heads, dim), kv, empty(1, dtype=torch.int32), **options)

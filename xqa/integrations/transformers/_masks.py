@@ -19,7 +19,7 @@ def mask_options(mask: Tensor | None, bias: Tensor | None, query: Tensor, needs_
     Nothing is remembered, since a model may edit a mask between layers, and nothing waits for the device.
     """
     options: dict[str, Any] = {} if query.shape[2] == 1 else {"causal": False}
-    if mask is not None and (needs_positions or torch.compiler.is_compiling() or mask.numel() > _LONG * len(mask)):
+    if mask is not None and (needs_positions or torch.compiler.is_compiling() or mask.numel() > _LONG * mask.shape[0]):
         if mask.is_floating_point():  # the kernels skip what -inf hides, but eager masks hide with a finite number
             mask = torch.threshold(mask, torch.finfo(mask.dtype).min, -math.inf)
         options |= _bounds(mask, query.shape[0], query.shape[2] if needs_positions else None)

@@ -21,6 +21,7 @@ from .store import Settings, Snapshot, Store, empty_snapshot, kind_of, map_tenso
 
 DEFAULT = Settings()
 _LEAST_SPARE = 128
+_NOT_PLAIN = "a paged, narrow or budgeted XQACache"
 
 
 def can_adopt(layer: object) -> bool:
@@ -78,14 +79,18 @@ class InPlace(DynamicLayer):
     values = _states("v")
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        obstacle = _obstacle(key_states, value_states, self._settings)
-        if obstacle and not self._settings.is_plain:
-            raise RuntimeError(f"a paged, narrow or budgeted XQACache {obstacle}")
-        if obstacle:
-            return self._stock.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[attr-defined]
+        kind = kind_of(key_states, value_states)
+        if kind is None or torch.is_grad_enabled():
+            if self._settings.is_plain:  # autograd may save a store's views even if they need no gradient
+                return self._stock.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[attr-defined]
+            if kind is None:
+                shapes = f"keys of shape {(*key_states.shape,)} with values of shape {(*value_states.shape,)}"
+                raise RuntimeError(f"{_NOT_PLAIN} cannot hold {shapes}")
+            if key_states.requires_grad or value_states.requires_grad:
+                raise RuntimeError(f"{_NOT_PLAIN} carries no gradients: use it under torch.no_grad()")
 
         count = key_states.shape[2]
-        store = self._store_with_room_for(key_states, value_states, count)
+        store = self._store_with_room_for(key_states, value_states, kind, count)
         store.append(key_states, value_states)
         start, is_prompt, self._end = self._start, self._end == self._start, store.end
         if self.is_sliding:
@@ -190,12 +195,11 @@ class InPlace(DynamicLayer):
             self._tensors = {}
         return self._store
 
-    def _store_with_room_for(self, k: Tensor, v: Tensor, count: int) -> Store:
+    def _store_with_room_for(self, k: Tensor, v: Tensor, kind: tuple[Any, ...], count: int) -> Store:
         store = self._settled_store() if self._tensors else self._store
-        if store is None or self._end == self._start or store.kind != kind_of(k, v):
-            return self._enter_store({"k": k, "v": v})
         may_calibrate = self._calibrates_at is not None and not torch.compiler.is_compiling()
-        if may_calibrate and self.get_seq_length() + count >= self._calibrates_at:
+        calibrates = may_calibrate and self.get_seq_length() + count >= self._calibrates_at
+        if store is None or self._end == self._start or store.kind != kind or calibrates:
             return self._enter_store({"k": k, "v": v})
         if store.missed_budget:
             store.missed_budget = False
@@ -335,12 +339,3 @@ def choose_rows(layers: list[Any], method: str, argument: Any) -> None:
 def _has_equal_rows(keys: Tensor) -> bool:
     middle = keys[:, :, keys.shape[2] // 2 :][:, :, :1].flatten(1)
     return len(keys) > 1 and not keys.is_meta and bool((middle[1:] == middle[:-1]).all(dim=1).any())
-
-
-def _obstacle(keys: Tensor, values: Tensor, settings: Settings) -> str | None:
-    """Why these states cannot go into a store. Autograd may save a plain one's views even if they need no gradient."""
-    if torch.is_grad_enabled() and (settings.is_plain or keys.requires_grad or values.requires_grad):
-        return "carries no gradients: use it under torch.no_grad()"
-    if keys.dim() != 4 or keys.shape[:-1] != values.shape[:-1]:
-        return f"cannot hold keys of shape {(*keys.shape,)} with values of shape {(*values.shape,)}"
-    return None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import xqa
 
-from .._lazy import Part
+from .._lazy import PARTS, Part
 
 Tensors = dict[str, Tensor]  # by their names in xqa's caches
 Write = tuple[Tensor, Any, Tensor]  # where, at what index, and what
@@ -29,7 +29,7 @@ class Pool:
         self.size = tensors["k"].shape[2]
         self.slots = self.size * (1 if table is None else table.shape[1])
         self.has_values = tensors["v"].shape[3] > 0
-        self.kv = self.cache_of("k", "v" if self.has_values else "k")
+        self.kv = self._cache_of("k", "v" if self.has_values else "k")
 
     @staticmethod
     def holding(bits: Tensors, dtypes: Any, slots: int, block_size: int | None, shared_slots: int = 0) -> "Pool":
@@ -58,8 +58,11 @@ class Pool:
             pool.own, pool.first_own = table.clone(), first
         return pool
 
-    def cache_of(self, keys: Part, values: Part) -> xqa.KVLinearBuffer | xqa.KVBlockArray:
+    def kv_of(self, parts: tuple[Part, Part]) -> xqa.KVLinearBuffer | xqa.KVBlockArray:
         """Either part may play either role: transformers keeps latents as keys, and xqa reads them as values."""
+        return self.kv if parts == PARTS else self._cache_of(*parts)
+
+    def _cache_of(self, keys: Part, values: Part) -> xqa.KVLinearBuffer | xqa.KVBlockArray:
         k, v = (xqa.Encoded(self.tensors[x], self.tensors.get(f"{x}_token_scales")) for x in (keys, values))
         return xqa.KVFormat.cache(k, v, self.table, layout="HND")
 

@@ -21,10 +21,7 @@ class Stored:
         self.layer, self.store, self.start, self.end, self.unrounded = layer, store, start, end, unrounded
         self.reader, self.budget = store.readers, store.settings.budget or 0
         self.is_over_budget = 0 < self.budget < end - start and queries <= _MOST_DRAFTS
-
-    @property
-    def formats(self) -> tuple[xqa.KVFormat, ...] | None:
-        return None if self.unrounded or torch.compiler.is_compiling() else self.store.formats
+        self.narrow_dtypes = (None, None) if unrounded else (store.settings.key_dtype, store.settings.value_dtype)
 
     def states(self) -> tuple[Tensor, Tensor]:
         rows, heads, key_dim, value_dim, key_dtype, value_dtype, device = self.store.kind
@@ -63,25 +60,20 @@ class Stored:
         if self.is_over_budget:
             options = options | {"token_indices": self._chosen(stored_q, parts, seq_lens, options)}
 
-        pools = [store.pool]
-        if store.recent is not None:
-            pools = (
-                [store.recent] if type(store.oldest) is int and store.oldest <= self.start else [store.recent, *pools]
-            )
-        caches = [pool.kv if parts == PARTS else pool.cache_of(*parts) for pool in pools]
-        sinks = options.get("sinks")
-        if len(caches) == 1 and (sinks is None or store.calibration is None):
-            return xqa.decode_attention(stored_q, caches[0], seq_lens, **options)
+        recent, sinks = store.recent, options.get("sinks")
+        is_all_recent = recent is not None and type(store.oldest) is int and store.oldest <= self.start
+        kv = (recent if is_all_recent and recent else store.pool).kv_of(parts)
+        if (recent is None or is_all_recent) and (sinks is None or store.calibration is None):
+            return xqa.decode_attention(stored_q, kv, seq_lens, **options)
 
         options = options | {"sinks": None, "return_lse": True}
-        if store.recent is None or len(caches) == 1:
-            out, lse = xqa.decode_attention(stored_q, caches[0], seq_lens, **options)
+        if recent is None or is_all_recent:
+            out, lse = xqa.decode_attention(stored_q, kv, seq_lens, **options)
         else:
             mask = options.pop("mask", None)
-            (out, lse), (older, older_lse) = (
-                xqa.decode_attention(stored_q, kv, seq_lens, mask=_narrowed(mask, share), **options)
-                for kv, share in zip(caches, store.recent.masks(store.oldest), strict=True)
-            )
+            here, elsewhere = (_narrowed(mask, share) for share in recent.masks(store.oldest))
+            out, lse = xqa.decode_attention(stored_q, recent.kv_of(parts), seq_lens, mask=here, **options)
+            older, older_lse = xqa.decode_attention(stored_q, kv, seq_lens, mask=elsewhere, **options)
             weight = (older_lse - lse).sigmoid_().nan_to_num_()  # NaN where a query sees nothing
             out = out.lerp_(older, weight.to(out.dtype).unsqueeze(3))
             lse = lse if sinks is None else lse.logaddexp(older_lse)

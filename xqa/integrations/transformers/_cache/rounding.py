@@ -13,13 +13,10 @@ _FP4_GROUP = 64
 RECENT, _BLOCK = 112, 16
 
 
-def format_of(dtype: torch.dtype, states: Tensor) -> xqa.KVFormat:
+def format_of(dtype: torch.dtype, dim: int) -> xqa.KVFormat:
     """Scales are float32, whose range no value leaves. With four bits they take no more room than NVFP4's."""
-    if dtype.itemsize > 1:
-        return xqa.KVFormat(dtype)
-    return xqa.KVFormat(
-        dtype, torch.float32, _FP4_GROUP if dtype == FP4 and states.shape[3] % _FP4_GROUP == 0 else None
-    )
+    group = _FP4_GROUP if dtype == FP4 and dim % _FP4_GROUP == 0 else None
+    return xqa.KVFormat(dtype, torch.float32 if dtype.itemsize == 1 else None, group)
 
 
 def calibrate(keys: Tensor, shown: Tensor, centred: bool, earlier: Tensors | None) -> Tensors:

@@ -59,12 +59,8 @@ class Store:
         self.missed_budget = False
         self.marker = parts["marker"]  # each alias has a view of it
         self.readers: list[None] = []  # each of the lazy states refers to it
-        self.rows = self.like["k"].shape[0]
         k, v = self.like["k"], self.like["v"]
-        self.kind = kind_of(k, v)
-        self.formats = None
-        if (settings.key_dtype or settings.value_dtype) and not torch.compiler.is_compiling():
-            self.formats = format_of(settings.key_dtype or k.dtype, k), format_of(settings.value_dtype or v.dtype, v)
+        self.rows, self.kind = k.shape[0], kind_of(k, v)
         self.is_of_two_types = k.dtype != v.dtype  # as autocast gives them, but xqa appends only one
 
     @staticmethod
@@ -209,7 +205,7 @@ def empty_snapshot(settings: Settings, like: dict[Part, Tensor], shown: Any) -> 
                 wide = states.dtype if settings.is_plain else torch.promote_types(like["k"].dtype, like["v"].dtype)
                 tensors[part] = states.to(wide)
                 continue
-            widths = format_of(dtype, states).parts(states.shape[3])
+            widths = format_of(dtype, states.shape[3]).parts(states.shape[3])
             tensors[part] = states.new_empty(*states.shape[:3], widths["data"][0], dtype=torch.uint8)
             tensors[f"{part}_token_scales"] = states.new_empty(
                 *states.shape[:3], widths["scales"][0], dtype=torch.float32
@@ -228,10 +224,10 @@ def map_tensors(function: Any, snapshot: Snapshot) -> Snapshot:
     return pytree.tree_map_only(Tensor, function, snapshot)
 
 
-def kind_of(k: Tensor, v: Tensor) -> tuple[Any, ...]:
-    """What the states in one store have in common."""
-    rows, heads, _, dim = k.shape
-    return rows, heads, dim, v.shape[3], k.dtype, v.dtype, k.device
+def kind_of(k: Tensor, v: Tensor) -> Any:
+    """What the states in one store have in common, or None if no store can hold these."""
+    (*keys, dim), (*values, value_dim) = k.shape, v.shape
+    return (keys[0], keys[1], dim, value_dim, k.dtype, v.dtype, k.device) if len(keys) == 3 and keys == values else None
 
 
 def for_each_query_head(by_kv_head: Tensor, q: Tensor) -> Tensor:
