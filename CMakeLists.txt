@@ -38,6 +38,10 @@ file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/call/*.cpp csrc/runner/
 list(FILTER core_sources EXCLUDE REGEX "default_toolchain")
 add_library(xqa STATIC ${core_sources})
 add_library(xqa::xqa ALIAS xqa)
+# The checks are many small functions, which every call runs: as one unit they are inlined into a few.
+file(GLOB check_sources csrc/call/*.cpp)
+set_source_files_properties(${check_sources} PROPERTIES UNITY_GROUP checks)
+set_target_properties(xqa PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(xqa INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>")
 target_compile_features(xqa INTERFACE cxx_std_17)
 add_subdirectory(csrc/cpu)
@@ -70,6 +74,7 @@ if(XQA_PACKAGE_DIR)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp csrc/probes/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${binding_sources})
   target_link_libraries(_C PRIVATE xqa)
+  target_compile_options(_C PRIVATE -fno-plt)  # it calls the interpreter a hundred times for each call
   target_compile_definitions(_C PRIVATE $<TARGET_PROPERTY:xqa_cpu,COMPILE_DEFINITIONS>)  # the probes follow its paths
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${XQA_PACKAGE_DIR}")
 endif()

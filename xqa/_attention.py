@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, fields_of, is_array, require_array
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, flattened, is_array, require_array
 from xqa._dispatch.call import Call
 from xqa._dispatch.execute import route
 from xqa._options import ATTENTION_DEFAULTS, LOGIT_DEFAULTS, AttentionOptions, Impl, LogitOptions, shows
@@ -59,10 +59,10 @@ def append_kv(
         check: On a GPU, synchronise and raise for a token with no valid place, before anything is written.
         impl: The implementation. "auto" takes the first that can serve.
     """
-    call = fields_of(kv, rope)
-    call.update(k=require_array("k", k), v=v, seq_lens=seq_lens, cu_seqlens_q=cu_seqlens_q, slots=slots)
-    call.update(rope_positions=rope_positions, check=check, impl=impl)
-    route(call, ops.append)
+    call = {"k": require_array("k", k), "v": v, "seq_lens": seq_lens, "slots": slots, "check": check, "impl": impl}
+    if not cu_seqlens_q is rope is rope_positions is None:
+        call.update(cu_seqlens_q=cu_seqlens_q, rope=rope, rope_positions=rope_positions)
+    route(flattened(call, kv), ops.append)
 
 
 @shows(LogitOptions)
@@ -110,14 +110,11 @@ def call_of(
     caller: str = "decode_attention",
     known: dict[str, Any] = ATTENTION_DEFAULTS,
 ) -> Call:
-    """The arguments as the core's fields. It uses `options` up."""
+    """The arguments as the core's fields. They are added to `options` itself."""
     for name in options:
         if name not in known:
             raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
-    call = fields_of(kv, options.pop("rope", None))
-    call["q"], call["seq_lens"] = q if type(q) is Tensor else require_array("q", q), seq_lens
-    if options:
-        if "out_scale" in options and is_array(options["out_scale"]):
-            call["out_scales"] = options.pop("out_scale")
-        call.update(options)
-    return call
+    options["q"], options["seq_lens"] = q if type(q) is Tensor else require_array("q", q), seq_lens
+    if "out_scale" in options and is_array(options["out_scale"]):
+        options["out_scales"] = options.pop("out_scale")
+    return flattened(options, kv)

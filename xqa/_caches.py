@@ -132,30 +132,28 @@ class Rope:
         return f"Rope(cos={_summary(self.cos)}, sin={_summary(self.sin)}, interleaved={self.interleaved})"
 
 
-def fields_of(kv: KVCache, rope: Rope | None) -> Call:
-    """The fields of a call that come from these two objects."""
+def flattened(call: Call, kv: KVCache) -> Call:
+    """Adds the fields of `kv` to `call`, and puts those of any `rope` in its place."""
     if isinstance(kv, KVLinearBuffer):
-        fields = {"k_cache": kv._k, "v_cache": kv._v, "layout": kv.layout}
         if kv.cache_indirection is not None or kv.cyclic_from is not None:
-            fields["cache_indirection"], fields["cyclic_from"] = kv.cache_indirection, kv.cyclic_from
-    elif isinstance(kv, KVBlockArray):
-        fields = {"k_cache": kv._k, "v_cache": kv._v, "layout": kv.layout, "block_table": kv.block_table}
-        if kv.block_table is None:  # it would pass for a linear buffer
-            require_array("block_table", None)
+            call["cache_indirection"], call["cyclic_from"] = kv.cache_indirection, kv.cyclic_from
+    elif isinstance(kv, KVBlockArray):  # without a table it would pass for a linear buffer
+        call["block_table"] = require_array("block_table", None) if kv.block_table is None else kv.block_table
     else:
         raise TypeError(f"kv must be a KVLinearBuffer or a KVBlockArray, not {type(kv).__name__}")
 
+    call["k_cache"], call["v_cache"], call["layout"] = kv._k, kv._v, kv.layout
     if kv._k_token_scales is not None or kv._v_token_scales is not None:
-        fields["k_token_scales"], fields["v_token_scales"] = kv._k_token_scales, kv._v_token_scales
+        call["k_token_scales"], call["v_token_scales"] = kv._k_token_scales, kv._v_token_scales
     if type(kv.k_scale) is not float or kv.k_scale != 1.0:
-        fields["k_scales" if is_array(kv.k_scale) else "k_scale"] = kv.k_scale
+        call["k_scales" if is_array(kv.k_scale) else "k_scale"] = kv.k_scale
     if type(kv.v_scale) is not float or kv.v_scale != 1.0:
-        fields["v_scales" if is_array(kv.v_scale) else "v_scale"] = kv.v_scale
+        call["v_scales" if is_array(kv.v_scale) else "v_scale"] = kv.v_scale
     if kv._pooled is not None and torch.compiler.is_compiling():
-        fields.update({CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None})
-        fields["cache_dtypes"] = kv._pooled.dtypes
-    if rope is not None:
+        call.update({CACHE_FIELDS[index]: x.view() for index, x in enumerate(kv._pooled.views) if x is not None})
+        call["cache_dtypes"] = kv._pooled.dtypes
+    if "rope" in call and (rope := call.pop("rope")) is not None:
         if not isinstance(rope, Rope):
             raise TypeError(f"rope must be a Rope, not {type(rope).__name__}")
-        fields["rope_cos"], fields["rope_sin"], fields["rope_interleaved"] = rope.cos, rope.sin, rope.interleaved
-    return fields
+        call["rope_cos"], call["rope_sin"], call["rope_interleaved"] = rope.cos, rope.sin, rope.interleaved
+    return call

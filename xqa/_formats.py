@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xqa import _C
-from xqa._caches import KVBlockArray, KVLinearBuffer, Layout, fields_of
+from xqa._caches import KVBlockArray, KVLinearBuffer, Layout, flattened
 from xqa._dispatch.call import E8M0, FP4, channels_of
 from xqa._dispatch.execute import meta_reader
 from xqa._numbers import LARGEST, choose_scales, narrowed, widened, with_scales
@@ -98,8 +98,9 @@ class KVFormat:
     def zeros(self, *shape: int, device: Any = None) -> Encoded:
         """A tensor for each part of the vectors `shape`, whose last axis counts channels."""
         parts = {}
-        for name, (count, dtype) in self.parts(shape[-1]).items():  # torch cannot fill the narrowest dtypes
-            parts[name] = torch.zeros(*shape[:-1], count * dtype.itemsize, dtype=torch.uint8, device=device).view(dtype)
+        for name, (count, dtype) in self.parts(shape[-1]).items():  # torch cannot fill FP4 or E8M0
+            part = torch.zeros(*shape[:-1], count, dtype=torch.uint8 if dtype in (FP4, E8M0) else dtype, device=device)
+            parts[name] = part if part.dtype == dtype else part.view(dtype)
         return Encoded(**parts)
 
     def view(self, records: Tensor, dim: int) -> Encoded:
@@ -154,7 +155,7 @@ class KVFormat:
         if is_latent and value_format != self:
             raise ValueError("latent values are the leading channels of the keys, so they have no format of their own")
 
-        def zeros_on(device: Any) -> tuple[Encoded, Encoded]:
+        def zeros_on(device: Any) -> "tuple[Encoded, Encoded]":  # torch 2.6 cannot trace it unquoted
             keys = self.zeros(*shape, device=device)
             if is_latent:
                 return keys, self.latent_values(keys, value_dim)
@@ -193,7 +194,7 @@ def _require_within_limits(kv: KVLinearBuffer | KVBlockArray) -> None:
     """Has the core check a call with no queries."""
     dtype = next((x.dtype for x in (kv.k, kv.v) if x.itemsize > 1), torch.float16)
     q = kv.k.new_empty(0, kv.k.shape[1 if kv.layout == "HND" else 2], channels_of(kv.k), dtype=dtype)
-    meta_reader.read(fields_of(kv, None) | {"q": q, "seq_lens": q.new_empty(0, dtype=torch.int32)}).check_arguments()
+    meta_reader.read(flattened({"q": q, "seq_lens": q.new_empty(0, dtype=torch.int32)}, kv)).check_arguments()
 
 
 KVFormat.NAMED = {

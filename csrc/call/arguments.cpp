@@ -33,7 +33,7 @@ void requireAddressable(const Argument& argument) {
 
 Arguments argumentsOf(const Call& call, const char* tableName) {
   const XQAParams& params = call.params;
-  const bool appends = static_cast<bool>(params.k), appendsValues = appends && !call.problem.cache.valuesInKeys;
+  const bool appends = static_cast<bool>(params.k);
   return {{{"q", params.q},
            {"out", params.out, true},
            {"lse", params.lse, !params.scores},
@@ -41,9 +41,9 @@ Arguments argumentsOf(const Call& call, const char* tableName) {
            {"head_weights", params.headWeights},
            {"mask", params.mask},
            {"kv.k", call.kv.k, appends},
-           {"kv.v", call.kv.v, appendsValues},
+           {"kv.v", call.kv.v, appends},
            {"k_token_scales", call.kv.kTokenScales, appends},
-           {"v_token_scales", call.kv.vTokenScales, appendsValues},
+           {"v_token_scales", call.kv.vTokenScales, appends},
            {tableName, call.table},
            {"k_scale", call.kv.kScale.tensor},
            {"v_scale", call.kv.vScale.tensor},
@@ -68,7 +68,7 @@ std::vector<MemoryRange> rangesOf(const Call& call) {
   std::vector<MemoryRange> ranges;
   ranges.reserve(std::tuple_size_v<Arguments>);
   for (const Argument& argument : argumentsOf(call, "table")) {
-    if (!isEmpty(argument.tensor)) ranges.push_back(rangeOf(argument.tensor, argument.written));
+    if (argument.tensor && !isEmpty(argument.tensor)) ranges.push_back(rangeOf(argument.tensor, argument.written));
   }
   return ranges;
 }
@@ -126,16 +126,16 @@ void requireAddressable(const Arguments& arguments) {
 }
 
 void requireSeparateWrites(const Arguments& arguments, const Call& call) {
+  const auto counts = [&](const TensorView& tensor) {
+    return tensor && !(call.problem.cache.valuesInKeys && (&tensor == &call.kv.v || &tensor == &call.kv.vTokenScales));
+  };
   for (const Argument& target : arguments) {
-    if (!target.written || !target.tensor) continue;
+    if (!target.written || !counts(target.tensor)) continue;
     if (!hasDistinctElements(target.tensor)) {
       refuse(target.name, " is written, so its elements must not overlap, as those of a broadcast view do");
     }
     for (const Argument& other : arguments) {
-      if (&other == &target || !other.tensor) continue;
-      const bool holdsValues = &other.tensor == &call.kv.v || &other.tensor == &call.kv.vTokenScales;
-      if (holdsValues && call.problem.cache.valuesInKeys) continue;
-      if (shareMemory(target.tensor, other.tensor)) {
+      if (counts(other.tensor) && &other != &target && shareMemory(target.tensor, other.tensor)) {
         refuse(target.name, " is written, so it must not overlap ", other.name);
       }
     }

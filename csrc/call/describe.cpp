@@ -9,7 +9,8 @@ namespace xqa::detail {
 Call describe(const XQAParams& params, const AnyKVCache& kv, Out out) { return Describer(params, kv).run(out); }
 
 const Call& Describer::run(Out out) {
-  requireAddressable(argumentsOf(call_, table_.name));
+  const Arguments arguments = argumentsOf(call_, table_.name);
+  requireAddressable(arguments);
   problem_.attends = static_cast<bool>(params_.q);
   problem_.appends = static_cast<bool>(params_.k);
   describeCache();
@@ -30,7 +31,7 @@ const Call& Describer::run(Out out) {
   describeNewTokens();
   describeRope();
   describeDraftMask();
-  requireSeparateWrites(argumentsOf(call_, table_.name), call_);
+  requireSeparateWrites(arguments, call_);
   return call_;
 }
 

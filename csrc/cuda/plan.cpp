@@ -31,7 +31,7 @@ TokenTensor flattened(const Problem& problem, TokenTensor tensor) {
 }
 
 // To the shared prefix, the whole batch's queries are one request's, without causality.
-Problem narrowedTo(Span span, Problem problem) {
+void narrowTo(Span span, Problem& problem) {
   const IndexArray boundary{nullptr, 0, 0, false, problem.cache.sharedPrefix};
   if (givesScores(problem) && problem.qv.data == nullptr) {  // values that lie in the keys are not read
     problem.cache.v = problem.cache.k;
@@ -39,7 +39,7 @@ Problem narrowedTo(Span span, Problem problem) {
     problem.valueDim = problem.dim;
   }
   if (span == Span::kAfterSharedPrefix) problem.seqStarts = boundary;
-  if (span != Span::kSharedPrefix) return problem;
+  if (span != Span::kSharedPrefix) return;
   problem.q = flattened(problem, problem.q);
   problem.qv = flattened(problem, problem.qv);
   problem.batch = 1;
@@ -52,7 +52,6 @@ Problem narrowedTo(Span span, Problem problem) {
   problem.cuSeqlensQ = {};
   problem.draftMask = {};
   problem.rope = {};
-  return problem;
 }
 
 // Whether the attention kernels can read q, or qv, where it is.
@@ -170,7 +169,8 @@ class Planner {
 
   // In a mixed batch the decodes get a pass of their own, or one chunk would move them all to the kernel for 64 rows.
   void addPasses(Span span) {
-    const Problem problem = narrowedTo(span, problem_);
+    Problem problem = problem_;
+    narrowTo(span, problem);
     // The row tile decides the order of sums, so for batch invariance it must not follow the longest query.
     const bool oneQueryEach = problem.batchInvariant || problem.tokenLists.present;
     const AttentionShape widest = shapeOf(problem, oneQueryEach ? 1 : problem.maxQLen);
@@ -213,8 +213,16 @@ class Planner {
   Plan plan_;
 };
 
+// Where the append kernel copies q or qv to, if it does.
+TokenTensor stagedQueries(const Problem& problem, char* workspace, std::optional<size_t> offset, int dim) {
+  return offset ? scratchTensor(problem, workspace + *offset, kQueryBytes * dim) : TokenTensor{};
+}
+
 AttentionParams attentionParams(const Problem& problem, const Plan& plan, const Pass& pass, char* workspace) {
-  AttentionParams params{narrowedTo(pass.span, problem), pass.schedule};
+  AttentionParams params{problem, pass.schedule};
+  if (plan.qOffset) params.problem.q = stagedQueries(problem, workspace, plan.qOffset, problem.dim);
+  if (plan.qvOffset) params.problem.qv = stagedQueries(problem, workspace, plan.qvOffset, problem.valueDim);
+  narrowTo(pass.span, params.problem);
   params.schedule.splits = reinterpret_cast<Split*>(workspace + pass.splitsOffset);
   params.schedule.partials = reinterpret_cast<float*>(workspace + pass.partialsOffset);
   params.schedule.lostTokens = reinterpret_cast<int*>(workspace + plan.lostTokensOffset);
@@ -234,15 +242,11 @@ Plan makePlan(const Problem& problem, const PlanTarget& target) { return Planner
 void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, const std::vector<TensorMap>& maps,
                    int* dropped, const std::function<void(const Launch& launch, void* argument)>& launch) {
   char* const scratch = static_cast<char*>(workspace);
-  Problem attended = problem;
-  if (plan.qOffset) attended.q = scratchTensor(problem, scratch + *plan.qOffset, kQueryBytes * problem.dim);
-  if (plan.qvOffset) attended.qv = scratchTensor(problem, scratch + *plan.qvOffset, kQueryBytes * problem.valueDim);
-
   for (const Launch& each : plan.launches) {
     if (each.spec.kind == KernelKind::kAppend) {
       AppendParams params = appendParams(problem, plan);
-      params.moves[2].scratch = attended.q;
-      params.moves[3].scratch = attended.qv;
+      params.moves[2].scratch = stagedQueries(problem, scratch, plan.qOffset, problem.dim);
+      params.moves[3].scratch = stagedQueries(problem, scratch, plan.qvOffset, problem.valueDim);
       params.dropped = dropped;
       launch(each, &params);
       continue;
@@ -252,7 +256,7 @@ void forEachLaunch(const Problem& problem, const Plan& plan, void* workspace, co
       launch(each, &params);
       continue;
     }
-    AttentionParams params = attentionParams(attended, plan, plan.passes[each.pass], scratch);
+    AttentionParams params = attentionParams(problem, plan, plan.passes[each.pass], scratch);
     if (each.spec.isHopper()) {
       HopperParams hopper{maps[0], maps[1], params};
       launch(each, &hopper);

@@ -215,6 +215,8 @@ CallReader::CallReader(py::tuple plainTypes, const py::object& exchangeApi, py::
   for (const Field& field : kFields) {
     fieldIndices_[py::reinterpret_steal<py::str>(PyUnicode_InternFromString(field.name))] = &field - kFields;
   }
+  const py::handle impl = XQA_NAME("impl");  // no field: it says which of the core's objects to call
+  fieldIndices_[impl] = py::none();
   if (PyCapsule_IsValid(exchangeApi.ptr(), dlpack::kExchangeCapsule) == 0) return;
   const auto* api =
       static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(exchangeApi.ptr(), dlpack::kExchangeCapsule));
@@ -226,11 +228,9 @@ NativeCall CallReader::read(const py::dict& call, Reading reading) const {
   Values values(*this, reading);
   NativeCall native;
   for (const auto& entry : call) {
-    PyObject* index = PyDict_GetItem(fieldIndices_.ptr(), entry.first.ptr());
-    if (index == nullptr) {
-      if (entry.first.equal(XQA_NAME("impl"))) continue;  // which of the core's objects to call
-      refuse<ArgumentTypeError>("a call has no field named ", text(entry.first));
-    }
+    PyObject* index = PyDict_GetItemWithError(fieldIndices_.ptr(), entry.first.ptr());
+    if (index == nullptr) refuse<ArgumentTypeError>("a call has no field named ", text(entry.first));
+    if (index == Py_None) continue;
     const Field& field = kFields[PyLong_AsSize_t(index)];
     std::visit([&](auto* place) { values.read(field.label, entry.second, *place); }, field.in(native));
   }

@@ -18,20 +18,21 @@ constexpr std::array kImplTypes{ImplType::kPrecompiled, ImplType::kJIT, ImplType
 
 // None if it is absent.
 py::handle fieldOf(const py::dict& call, const py::handle& name) {
-  PyObject* value = PyDict_GetItem(call.ptr(), name.ptr());
+  PyObject* value = PyDict_GetItemWithError(call.ptr(), name.ptr());
   return value != nullptr ? value : Py_None;
 }
 
 // Null for "auto".
 DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
-  const py::handle name = fieldOf(call, XQA_NAME("impl"));
+  PyObject* name = PyDict_GetItemWithError(call.ptr(), XQA_NAME("impl").ptr());
+  if (name == nullptr || name == XQA_NAME("auto").ptr()) return nullptr;
   const auto is = [&](const char* text) {
-    return PyUnicode_Check(name.ptr()) && PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
+    return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, text) == 0;
   };
-  if (is("auto") || !call.contains(XQA_NAME("impl"))) return nullptr;
   for (const ImplType type : kImplTypes) {
     if (is(runner.impl(type).capabilities().name)) return &runner.impl(type);
   }
+  if (is("auto")) return nullptr;
   throw UnsupportedError("it is none of the core's implementations");
 }
 

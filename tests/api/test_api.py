@@ -46,6 +46,16 @@ def test_explain_gives_a_reason_for_every_other_implementation():
     assert xqa.explain(*arguments(), impl="torch").impl == "torch"
 
 
+@pytest.mark.parametrize("given", ["head_weights", "lse"])
+def test_explain_takes_the_arguments_of_scores(given):
+    q, kv, lengths = arguments()
+    per_head = {given: q[..., 0].float()}
+    assert xqa.explain(q, kv, lengths, **per_head).impl == "cpu"
+    for impl in "auto", "torch":
+        with pytest.raises(ValueError, match="sinks does not go with scores"):
+            xqa.explain(q, kv, lengths, **per_head, sinks=q[0, :, 0], impl=impl)
+
+
 def test_explain_writes_nothing():
     q, kv, lengths = arguments()
     xqa.explain(q, kv, lengths, k=q[:, :2], v=q[:, :2] + 777, out=(out := q + 7))

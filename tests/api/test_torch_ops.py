@@ -181,6 +181,20 @@ def test_tracers_and_the_profiler_see_the_op():
     assert "xqa::decode_attention" in {event.name for event in profile.events()}
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torchscript_traces_calls_and_refuses_a_number_that_it_would_fix():
+    def step(q, lengths, **options):
+        kv = xqa.KVFormat.of("int8-scaled").allocate(2, 8, 2, 64, layout="NHD")
+        xqa.append_kv(kv, q[:, :2], q[:, 2:], lengths)
+        return xqa.decode_attention(q, kv, lengths, **options)
+
+    q, lengths = torch.randn(2, 4, 64), torch.tensor([3, 5])
+    traced = torch.jit.trace(lambda q, lengths: step(q, lengths), (q + 1, lengths + 1))
+    assert torch.equal(traced(q, lengths), step(q, lengths))
+    with pytest.raises(TypeError, match="would make a constant of window"):
+        torch.jit.trace(lambda q, lengths: step(q, lengths, window=lengths[0]), (q, lengths))
+
+
 @pytest.mark.parametrize("mode", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
 def test_tensors_without_memory(mode):
     with mode():
@@ -254,6 +268,33 @@ def test_compiled_writes_land_in_place(form, views_in_graph, dynamic, device, ad
     assert_means(compiled(pool if views_in_graph else kv, q, q[:, :2] + 6, lengths, lengths + 1), [6, 4, 2])
     assert addresses == {(kv.k.data_ptr(), kv.v.data_ptr())}
     assert kv.v[2, :, 0, 0].nonzero().flatten().tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_latent_cache_that_the_graph_makes(scaled):
+    """Inductor copies each view of it, and its values would then no longer lie in its keys."""
+
+    def two_steps(earlier, q, new, lengths):
+        if scaled:
+            kv = xqa.KVFormat.of("int8-scaled").allocate(2, 4, 1, 64, layout="NHD", latent=True, value_dim=32)
+        else:
+            kv = xqa.KVLinearBuffer(keys := earlier + 1, keys, layout="NHD")
+        xqa.append_kv(kv, k := 2 * new, k[..., :32] if scaled else None, lengths)
+        return xqa.decode_attention(q, kv, lengths + 1, k=new), 1 * kv.v, kv.k_token_scales
+
+    new = torch.arange(128.0).view(2, 1, 64) / 64
+    arguments = torch.randn(2, 4, 1, 64), torch.randn(2, 4, 64), new, torch.tensor([1, 3])
+    compiled = torch.compile(two_steps, fullgraph=True)
+    torch.testing.assert_close(compiled(*arguments), two_steps(*arguments), rtol=0, atol=0)
+
+
+def test_a_graph_does_not_remember_that_two_inputs_overlapped():
+    kv, new = xqa.KVLinearBuffer(torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1, 4), layout="NHD"), torch.ones(2, 1, 1, 8)
+    append = torch.compile(xqa.append_kv, backend="aot_eager", fullgraph=True)
+    new[1] = 2
+    for index in range(2):
+        append(kv, new[0], new[index, ..., :4], torch.tensor([1]))
+        assert (kv.v == index + 1).all()
 
 
 SCALED = {

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from xqa import _C, _reference
 from xqa._caches import require_array
 from xqa._dispatch import dlpack
-from xqa._dispatch.call import Call, require_known_impl
+from xqa._dispatch.call import FIELDS, Call, require_known_impl
 from xqa._reference.attention import is_capturing
 from xqa._torch import private
 
@@ -39,6 +39,9 @@ def _through_dispatcher(given: Call, op: Op, return_lse: bool) -> Call:
     require_known_impl(given.get("impl", "auto"))
     if "q" in given:
         require_array("seq_lens", given["seq_lens"])
+    for name, x in given.items() if torch.jit.is_tracing() else ():
+        if isinstance(x, Tensor) and FIELDS[name][0] != "Tensor?":
+            raise TypeError(f"torch.jit.trace would make a constant of {name}: pass a Python number, not a tensor")
     with dlpack.on_stream_of(leader):
         call = dlpack.call_to_torch(given)
         reader.check_types(call)

@@ -5,7 +5,7 @@ from typing import Any
 
 from xqa import _C
 from xqa._attention import call_of
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer
+from xqa._caches import Array, KVBlockArray, KVLinearBuffer, require_array
 from xqa._dispatch import dlpack
 from xqa._dispatch.call import IMPLS, Call, require_known_impl
 from xqa._dispatch.execute import executor, obstacle_to_torch, reader
@@ -30,13 +30,13 @@ class Explanation:
 
 
 def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Explanation:
-    """Takes the arguments of `decode_attention`. Compiles, launches and writes nothing, and reads no tensor."""
+    """Takes the arguments of `decode_attention`, or of scores. Compiles, launches, writes and reads nothing."""
     options.pop("return_lse", None)  # no kernel depends on it
-    call = dlpack.call_to_torch({"impl": "auto"} | call_of(q, kv, seq_lens, options))
+    scoring = {name: require_array(name, options.pop(name)) for name in ("head_weights", "lse") if name in options}
+    call = {"impl": "auto"} | call_of(q, kv, seq_lens, options, "explain") | (scoring and scoring | {"scores": None})
     require_known_impl(call["impl"])
-    reader.read(call).check_arguments()
-
-    verdicts = _verdicts(call)
+    verdicts = _verdicts(call := dlpack.call_to_torch(call))
+    reader.read(call).check_arguments()  # which no implementation may have come to
     chosen = next((impl for impl, (kernel, _) in verdicts.items() if kernel is not None), None)
     kernel, note = verdicts.pop(chosen) if chosen else (None, "")
     return Explanation(chosen, kernel, {impl: reason for impl, (_, reason) in verdicts.items()}, note)

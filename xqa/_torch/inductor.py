@@ -9,6 +9,7 @@ from torch import Tensor
 from xqa._dispatch.call import E8M0
 from xqa._torch.private import base_of, has_storage, mark_static_address, storage_id
 
+WIDTH_RANK = 6
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
 
 
@@ -41,7 +42,7 @@ class Pooled(NamedTuple):
 
 def find_pools(arrays: tuple[Any, ...]) -> Pooled | None:
     """None if a graph can be given the tensors themselves."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
     dtypes: dict[int, torch.dtype] = {}
     sliced, needs_bytes = set(), False
@@ -91,6 +92,16 @@ def _keep_offset(view: Tensor) -> Tensor:
     return view.as_strided(view.shape, view.stride(), offset % 2**62)
 
 
+def _unless_inside(values: Tensor, keys: Tensor) -> Tensor:
+    """Inductor copies each view of a tensor that the graph computes, which would part latent values from their keys.
+
+    So the op is given only their width, as an empty tensor of a rank that no argument has.
+    """
+    places = [(_buffer_of(x), x.dtype, x.storage_offset(), x.shape[:-1], x.stride()) for x in (values, keys)]
+    is_inside = values.dim() in (3, 4) and places[0] == places[1] and values.shape[-1] <= keys.shape[-1]
+    return values.new_empty(*[0] * (WIDTH_RANK - 1), values.shape[-1]) if is_inside else values
+
+
 def _require_plain_views(written: list[Tensor]) -> None:
     """Inductor copies a slice whose dtype the graph changed, and can spoil a buffer in which it writes two."""
     roots: dict[int, tuple[torch.dtype, Tensor | None]] = {}
@@ -105,5 +116,7 @@ def _require_plain_views(written: list[Tensor]) -> None:
 _library = torch.library.Library("xqa", "FRAGMENT")
 _library.define("_keep_offset(Tensor(a) view) -> Tensor(a)")
 _library.impl("_keep_offset", _keep_offset, "CompositeImplicitAutograd")
+_library.define("_unless_inside(Tensor(a) values, Tensor keys) -> Tensor(a)")
+_library.impl("_unless_inside", _unless_inside, "CompositeImplicitAutograd")
 _library.define("_require_plain_views(Tensor[] written) -> ()")
 _library.impl("_require_plain_views", _require_plain_views, "CompositeImplicitAutograd")

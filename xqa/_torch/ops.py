@@ -9,13 +9,14 @@ from torch.autograd import forward_ad
 
 from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, channels_of
 from xqa._dispatch.execute import executor
-from xqa._torch.inductor import from_bytes
+from xqa._torch.inductor import WIDTH_RANK, from_bytes
 from xqa._torch.private import empty_strided_on_cpu, is_in_forward_mode, run_below_autograd
 
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
 _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? seq_lens, str layout"
 _OUTPUTS = "Tensor(c!) out, Tensor(d!)? lse"
 _WRITTEN_SCALES = {"k_token_scales": "Tensor(e!)?", "v_token_scales": "Tensor(f!)?"}
+_KEYS_OF = {"v_cache": "k_cache", "v_token_scales": "k_token_scales", "v": "k"}
 
 # The fields that only some ops take. Each op takes all of the others.
 _ROPE = {"rope_cos", "rope_sin", "rope_interleaved"}
@@ -51,7 +52,7 @@ class _Op:
         declared = [*leading.split(", "), *(f"{types[x]} {x}={DEFAULTS[x]!r}" for x in FIELDS if x in options)]
         self.returns = returns
         self.fields = tuple(sys.intern(argument.split()[1].partition("=")[0]) for argument in declared)
-        self.written = tuple(index for index, argument in enumerate(declared) if "!)" in argument)
+        self.written = tuple(field for field, argument in zip(self.fields, declared, strict=True) if "!)" in argument)
         schema = f"{name}({', '.join(declared)}, *, str? cache_dtypes=None{_RETURNS[returns]}"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
@@ -60,18 +61,23 @@ class _Op:
         torch.library.register_fake(self.overload, self._fake, lib=_library)
 
     def __call__(self, call: Call, **options: bool) -> Any:
-        arguments = [call.get(field, DEFAULTS[field]) for field in self.fields]
-        written = [index for index in self.written if arguments[index] is not None]
-        if written and torch.compiler.is_compiling():
-            torch.ops.xqa._require_plain_views([arguments[index] for index in written])
-            for index in written:
-                arguments[index] = torch.ops.xqa._keep_offset(arguments[index])
-        return self.overload(*arguments, cache_dtypes=call.get("cache_dtypes"), **options)
+        given = {field: call.get(field, DEFAULTS[field]) for field in self.fields}
+        if self.written and torch.compiler.is_compiling():
+            written = [field for field in self.written if given[field] is not None]
+            torch.ops.xqa._require_plain_views([given[field] for field in written])
+            for values, keys in _KEYS_OF.items() if "k" in given else ():
+                if isinstance(given[values], Tensor) and isinstance(given[keys], Tensor):
+                    given[values] = torch.ops.xqa._unless_inside(given[values], given[keys])
+            given.update({field: torch.ops.xqa._keep_offset(given[field]) for field in written})
+        return self.overload(*given.values(), cache_dtypes=call.get("cache_dtypes"), **options)
 
     def _parse(self, arguments: tuple[Any, ...], cache_dtypes: str | None = None) -> Call:
         call = dict(zip(self.fields, arguments))  # noqa: B905  (the dispatcher drops trailing defaults)
         if self.returns == "scores":
             call["scores"] = None
+        for values, keys in _KEYS_OF.items() if "k" in call else ():
+            if type(width := call.get(values)) is Tensor and width.dim() == WIDTH_RANK:  # a trace needs no more
+                call[values] = call[keys][..., : width.shape[-1]]
         if cache_dtypes is not None:  # a graph has passed the cache's bytes
             named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
             call |= {name: from_bytes(call[name], dtype) for name, dtype in named if dtype}
