@@ -135,3 +135,18 @@ def test_export_with_a_static_cache():
         program = torch.export.export(wrapped(model), (), example, dynamic_shapes=shapes)
         assert_close(run(program.module()), expected)
     assert attends_through_xqa(program.graph_module)
+
+
+def test_torchscript_is_refused_a_model_and_gets_stock_attention_in_its_parts(no_grad):
+    model = tiny(attention="sdpa").requires_grad_(False)
+    report = enable(model)
+    with pytest.raises(RuntimeError, match=r"use torch\.export"):
+        torch.jit.trace(lambda ids: model(ids, use_cache=False).logits, IDS)
+
+    def hidden(ids):
+        return model.model(ids, use_cache=False).last_hidden_state
+
+    with pytest.warns(match="cannot follow xqa"):
+        traced = torch.jit.trace(hidden, IDS[:, :1])
+    assert "xqa::" not in str(traced.graph) and report.passed_on
+    assert_close(traced(IDS[:, -1:]), hidden(IDS[:, -1:]))

@@ -123,6 +123,8 @@ def _obstacle(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor,
     implementation, keys = config.stock_implementation(), key.shape
     if implementation == "eager" and "attentions" in (_active_collector.get() or ()):
         return "the model records attention weights"  # which not every layer passes on as a keyword
+    if torch.jit.is_tracing():
+        return "torch.jit.trace cannot follow xqa"
     if _is_replaced(implementation, config.home):
         return f"transformers' {implementation!r} function has been wrapped or replaced, and xqa's has not"
     if not query.dtype == key.dtype == value.dtype:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial, wraps
 from typing import Any, get_args
 
+import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
@@ -101,6 +102,8 @@ def _before_forward(config: SwitchedConfig, model: Any, args: tuple[Any, ...], k
     if config._attn_implementation != NAME:
         note(config.report, f"the model has been switched to {config._attn_implementation!r}", expected=False)
         return None
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot follow a switched model: use torch.export, or disable(model) first")
     keyword = "cache" if "cache" in kwargs else "past_key_values"
     cache = kwargs.get(keyword)
     mask_keyword = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"

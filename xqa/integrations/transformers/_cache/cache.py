@@ -65,11 +65,8 @@ class XQACache(DynamicCache):
             tokens: Their numbers: `[count]`, `[batch, count]` or `[batch, kv_heads, count]`.
             layer_idx: By default every layer that holds keys. All must end with the same count.
         """
-        layers = (
-            [x for x in self.layers if isinstance(x, CacheLayerMixin)]
-            if layer_idx is None
-            else [self.layers[layer_idx]]
-        )
+        with_keys = [layer for layer in self.layers if isinstance(layer, CacheLayerMixin)]
+        layers = with_keys if layer_idx is None else [self.layers[layer_idx]]
         if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64) or not 0 < tokens.dim() < 4:
             raise TypeError("tokens must be integers: [count], [batch, count] or [batch, kv_heads, count]")
         listed, lists = tokens[:, None] if tokens.dim() == 2 else tokens, []

@@ -184,15 +184,11 @@ class InPlace(DynamicLayer):
         store = self._store
         if store is None or not self._tensors:
             return store
-        if not store.is_plain and (
-            torch.compiler.is_compiling()
-            or not all(
-                torch.equal(given, store.read(part, self._start, self._end)) for part, given in self._tensors.items()
-            )
-        ):
-            self._leave_store()
-        else:
+        unedited = (torch.equal(x, store.read(part, self._start, self._end)) for part, x in self._tensors.items())
+        if store.is_plain or (not torch.compiler.is_compiling() and all(unedited)):
             self._tensors = {}
+        else:
+            self._leave_store()
         return self._store
 
     def _store_with_room_for(self, k: Tensor, v: Tensor, kind: tuple[Any, ...], count: int) -> Store:
@@ -231,7 +227,7 @@ class InPlace(DynamicLayer):
         settings, total = self._settings, lengths[0] + new["k"].shape[2]
         shown: Any = self._shown(new["k"], total) if settings.key_dtype else None
         snapshot = empty_snapshot(settings, like, shown)
-        if settings.is_calibrated and total:
+        if settings.key_dtype and not settings.latent and total:
             keys = torch.cat([held["k"], new["k"]], dim=2) if held else new["k"]
             snapshot["calibration"] = calibrate(keys, shown, settings.centred, self._calibration if held else None)
             fewest = total if torch.compiler.is_compiling() or keys.is_meta else int(shown.sum(dim=1).min())

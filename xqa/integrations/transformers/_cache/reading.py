@@ -9,6 +9,7 @@ from torch import Tensor
 import xqa
 
 from .._lazy import PARTS, Part, lazy, lengths
+from .._masks import joined
 from .store import Store, for_each_query_head
 
 _MOST_DRAFTS = 64  # a budget leaves longer calls exact: they are prompts
@@ -71,7 +72,9 @@ class Stored:
             out, lse = xqa.decode_attention(stored_q, kv, seq_lens, **options)
         else:
             mask = options.pop("mask", None)
-            here, elsewhere = (_narrowed(mask, share) for share in recent.masks(store.oldest))
+            here, elsewhere = recent.masks(store.oldest)
+            if mask is not None:
+                here, elsewhere = (joined(mask, share[..., : mask.shape[3]]) for share in (here, elsewhere))
             out, lse = xqa.decode_attention(stored_q, recent.kv_of(parts), seq_lens, mask=here, **options)
             older, older_lse = xqa.decode_attention(stored_q, kv, seq_lens, mask=elsewhere, **options)
             weight = (older_lse - lse).sigmoid_().nan_to_num_()  # NaN where a query sees nothing
@@ -91,7 +94,8 @@ class Stored:
         if listed is not None:
             shifted["token_indices"] = listed + self.start  # one that was skipped stays before the start
         if mask is not None:
-            shifted["mask"] = torch.nn.functional.pad(mask, (self.start, 0), value=_hidden(mask))
+            hidden = -math.inf if mask.is_floating_point() else False
+            shifted["mask"] = torch.nn.functional.pad(mask, (self.start, 0), value=hidden)
         return shifted
 
     def _chosen(self, q: Tensor, parts: tuple[Part, Part], seq_lens: Tensor, options: dict[str, Any]) -> Tensor:
@@ -103,11 +107,3 @@ class Stored:
         q = q if qv is None else torch.cat([qv, q] if parts[0] == "v" else [q, qv], dim=3)
         shown = {name: options[name] for name in ("seq_starts", "mask", "causal", "scale", "impl") if name in options}
         return xqa.choose_tokens(q, store.summaries_up_to(self.end, self.budget), seq_lens, self.budget, **shown)
-
-
-def _hidden(mask: Tensor) -> Any:
-    return -math.inf if mask.is_floating_point() else False
-
-
-def _narrowed(mask: Tensor | None, share: Tensor) -> Tensor:
-    return share if mask is None else torch.where(share[..., : mask.shape[3]], mask, _hidden(mask))

@@ -37,10 +37,6 @@ class Settings:
         """Whether attention is given views of the stored states themselves."""
         return self.block_size is self.key_dtype is self.value_dtype is self.budget is None
 
-    @property
-    def is_calibrated(self) -> bool:
-        return self.key_dtype is not None and not self.latent
-
 
 class Store:
     """Slots for every row of a batch, filled up to `end`. With `lent` set, somebody else may see them."""
@@ -61,7 +57,6 @@ class Store:
         self.readers: list[None] = []  # each of the lazy states refers to it
         k, v = self.like["k"], self.like["v"]
         self.rows, self.kind = k.shape[0], kind_of(k, v)
-        self.is_of_two_types = k.dtype != v.dtype  # as autocast gives them, but xqa appends only one
 
     @staticmethod
     def holding(settings: Settings, snapshot: Snapshot, slots: int, shared_slots: int = 0) -> "Store":
@@ -130,7 +125,7 @@ class Store:
         k, v = k.transpose(1, 2), v.transpose(1, 2)
         if self.calibration is not None:
             k = torch.addcmul(self._shift, k, self._factor)
-        if self.is_of_two_types:
+        if k.dtype != v.dtype:  # as autocast gives them, but xqa appends only one
             k, v = (states.to(torch.promote_types(k.dtype, v.dtype)) for states in (k, v))
         self.pool.append(k, v, seq_lens)
         if self.recent is not None:
