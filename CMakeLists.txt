@@ -38,9 +38,11 @@ file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/call/*.cpp csrc/runner/
 list(FILTER core_sources EXCLUDE REGEX "default_toolchain")
 add_library(xqa STATIC ${core_sources})
 add_library(xqa::xqa ALIAS xqa)
-# The checks are many small functions, which every call runs: as one unit they are inlined into a few.
-file(GLOB check_sources csrc/call/*.cpp)
+# The checks and the plan are many small functions, which every call runs: in one unit they are inlined into a few.
+file(GLOB check_sources csrc/call/*.cpp csrc/runner/*.cpp)
+file(GLOB plan_sources csrc/cuda/plan.cpp csrc/cuda/grid.cpp csrc/cuda/kernel_*.cpp)
 set_source_files_properties(${check_sources} PROPERTIES UNITY_GROUP checks)
+set_source_files_properties(${plan_sources} PROPERTIES UNITY_GROUP plan)
 set_target_properties(xqa PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(xqa INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>")
 target_compile_features(xqa INTERFACE cxx_std_17)

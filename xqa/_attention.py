@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from xqa._caches import Array, KVBlockArray, KVLinearBuffer, Rope, flattened, is_array, require_array
+from xqa._caches import Array, KVBlockArray, KVCache, KVLinearBuffer, Rope, flattened, is_array, require_array
 from xqa._dispatch.call import Call
 from xqa._dispatch.execute import route
-from xqa._options import ATTENTION_DEFAULTS, LOGIT_DEFAULTS, AttentionOptions, Impl, LogitOptions, shows
+from xqa._options import KEYWORDS, AttentionOptions, Impl, LogitOptions, shows
 from xqa._torch import ops
 
 
@@ -27,8 +27,8 @@ def decode_attention(
     Returns:
         `out`, shaped like `q` with the values' dim; or `(out, lse)`.
     """
-    return_lse = bool(options.pop("return_lse", False))
-    call = route(call_of(q, kv, seq_lens, options), ops.attend, return_lse)
+    return_lse = bool(options.pop("return_lse", False) or options.get("flash_lse"))
+    call = route(call_of(q, kv, seq_lens, options), ops.run, return_lse)
     return (call["out"], call["lse"]) if return_lse else call["out"]
 
 
@@ -62,7 +62,7 @@ def append_kv(
     call = {"k": require_array("k", k), "v": v, "seq_lens": seq_lens, "slots": slots, "check": check, "impl": impl}
     if not cu_seqlens_q is rope is rope_positions is None:
         call.update(cu_seqlens_q=cu_seqlens_q, rope=rope, rope_positions=rope_positions)
-    route(flattened(call, kv), ops.append)
+    route(flattened(call, kv), ops.run)
 
 
 @shows(LogitOptions)
@@ -79,9 +79,9 @@ def index_scores(
         float32 `[*q.shape[:-2], kv_heads, slots]`, with -inf where the query does not see the token. `slots` is how
         many tokens one request can hold.
     """
-    call = call_of(q, kv, seq_lens, options, "index_scores", LOGIT_DEFAULTS)
+    call = call_of(q, kv, seq_lens, options, "index_scores")
     call.update(head_weights=require_array("head_weights", head_weights), scores=None)
-    return route(call, ops.score)["scores"]
+    return route(call, ops.run)["scores"]
 
 
 @shows(LogitOptions)
@@ -97,22 +97,15 @@ def attention_scores(
     Returns:
         float32 `[*q.shape[:-2], kv_heads, slots]`, with 0 where the query does not see the token.
     """
-    call = call_of(q, kv, seq_lens, options, "attention_scores", LOGIT_DEFAULTS)
+    call = call_of(q, kv, seq_lens, options, "attention_scores")
     call.update(lse=require_array("lse", lse), scores=None)
-    return route(call, ops.score)["scores"]
+    return route(call, ops.run)["scores"]
 
 
-def call_of(
-    q: Array,
-    kv: KVLinearBuffer | KVBlockArray,
-    seq_lens: Array,
-    options: Any,
-    caller: str = "decode_attention",
-    known: dict[str, Any] = ATTENTION_DEFAULTS,
-) -> Call:
+def call_of(q: Array, kv: KVCache, seq_lens: Array, options: Any, caller: str = "decode_attention") -> Call:
     """The arguments as the core's fields. They are added to `options` itself."""
     for name in options:
-        if name not in known:
+        if name not in KEYWORDS[caller]:
             raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
     options["q"], options["seq_lens"] = q if type(q) is Tensor else require_array("q", q), seq_lens
     if "out_scale" in options and is_array(options["out_scale"]):

@@ -13,8 +13,6 @@ from xqa._dispatch.dlpack import to_torch
 from xqa._dispatch.execute import reader
 from xqa._options import ATTENTION_DEFAULTS, Impl
 
-_TENSORS = ("sinks", "alibi_slopes", "rope")
-
 
 class DecodeAttention(torch.nn.Module):
     """Holds the options of `decode_attention` that are fixed for a layer; `forward` takes the rest.
@@ -73,7 +71,7 @@ class DecodeAttention(torch.nn.Module):
 
     def forward(self, q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **options: Any) -> Any:
         for name in options:
-            if name in self._scalars or name in _TENSORS:
+            if name in self._scalars or name in ("sinks", "alibi_slopes", "rope"):
                 raise TypeError(f"{name} is fixed when a DecodeAttention is made, so a call cannot take it")
         for name in self._scalars:
             if (value := getattr(self, name)) is not None:

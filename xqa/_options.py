@@ -51,6 +51,7 @@ class AttentionOptions(LogitOptions, total=False):
     out: Array | None  # where to write the result; it may be float32 or float8_e4m3fn
     out_scale: float | Array  # `out` holds the result over this
     return_lse: bool  # also return the float32 natural log of the softmax denominator
+    flash_lse: bool  # return it as FlashAttention 2 does: heads before tokens, and +inf for a query that sees nothing
 
 
 def defaults_of(options: type) -> dict[str, Any]:
@@ -73,4 +74,6 @@ def shows(options: type) -> Callable[[Function], Function]:
     return decorate
 
 
-LOGIT_DEFAULTS, ATTENTION_DEFAULTS = defaults_of(LogitOptions), defaults_of(AttentionOptions)
+ATTENTION_DEFAULTS = defaults_of(AttentionOptions)
+KEYWORDS = dict.fromkeys(("index_scores", "attention_scores"), defaults_of(LogitOptions))  # by function
+KEYWORDS |= dict.fromkeys(("decode_attention", "explain"), ATTENTION_DEFAULTS)

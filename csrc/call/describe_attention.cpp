@@ -36,7 +36,7 @@ void Describer::describeQueries() {
 }
 
 void Describer::describeOutputs(Out need) {
-  const Argument out{"out", params_.out}, lse{"lse", params_.lse};
+  const Argument out{"out", params_.out};
   if (out.tensor || need == Out::kRequired) {
     problem_.out = tokenTensor(out, {problem_.heads, problem_.valueDim}, "[..., heads, value dim]");
     if (out.tensor.dtype != DataType::kFloat32 && out.tensor.dtype != DataType::kFloat8E4M3) {
@@ -47,9 +47,14 @@ void Describer::describeOutputs(Out need) {
   const TensorView& scale = params_.outScale.tensor;
   problem_.outScale = scaleOf("out_scale", params_.outScale);
   if (scale.rank > 0) requireShape({"out_scale", scale}, {1}, "one value");
-  if (!lse.tensor) return;
-  requireType(lse, {DataType::kFloat32});
-  problem_.lse = tokenTensor(lse, {problem_.heads}, "[..., heads]");
+  if (!params_.lse) return;
+  TensorView lse = params_.lse;
+  problem_.flashLse = params_.flashLse;
+  if (problem_.flashLse && lse.rank >= 2) {
+    for (auto* sizes : {&lse.shape, &lse.strides}) std::swap((*sizes)[lse.rank - 2], (*sizes)[lse.rank - 1]);
+  }
+  requireType({"lse", lse}, {DataType::kFloat32});
+  problem_.lse = tokenTensor({problem_.flashLse ? "lse, transposed," : "lse", lse}, {problem_.heads}, "[..., heads]");
 }
 
 void Describer::describeScores() {
@@ -58,6 +63,7 @@ void Describer::describeScores() {
   };
   forbid("out", params_.out);
   forbid("out_scale", params_.outScale.tensor || params_.outScale.value != 1);
+  forbid("flash_lse", params_.flashLse);
   forbid("k", params_.k);
   forbid("sinks", params_.sinks);
   forbid("cyclic_from, under which a slot is no token's index,", kv_.cyclicFrom);
@@ -177,7 +183,7 @@ void Describer::refuseAttentionOptions() {
     if (given) refuse(name, " needs q: this call only appends");
   };
   forbid("out", params_.out);
-  forbid("lse", params_.lse);
+  forbid("lse", params_.lse || params_.flashLse);
   forbid("seq_starts", params_.seqStarts);
   forbid("draft_mask without rope", params_.draftMask && !params_.ropeCos);
   forbid("scale", params_.scale);

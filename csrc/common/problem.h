@@ -209,6 +209,9 @@ struct Problem {
   TokenTensor scores;  // float32; its heads are the KV heads, and its channels all `cache.capacity` tokens
   TokenTensor headWeights;
   Element headWeightType;
+
+  bool flashLse;
+  XQA_INLINE float storedLse(float value) const { return flashLse && value < -0x1.fffffeP127F ? -value : value; }
 };
 
 }  // namespace xqa::detail

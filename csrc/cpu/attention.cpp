@@ -248,7 +248,7 @@ void Attention::writeRow(const Row& row, int kvHead, const Partial& total, int i
     multiplyByChannels(valueFactor, kvHead, dim, channels);
   }
   kernels_.writeRow(channels, factor, dim, problem_.outType, row.in(problem_.out, head), problem_.out.channelStride);
-  if (problem_.lse.data != nullptr) store(row.in(problem_.lse, head), max + std::log(sum));
+  if (problem_.lse.data != nullptr) store(row.in(problem_.lse, head), problem_.storedLse(max + std::log(sum)));
 }
 
 void Attention::writePaddingTokens() const {
@@ -260,7 +260,7 @@ void Attention::writePaddingTokens() const {
     for (int head = 0; !givesScores(problem_) && head < problem_.heads; ++head) {
       kernels_.writeRow(kZeros, 1, problem_.valueDim, problem_.outType, problem_.out.address(0, token, head),
                         problem_.out.channelStride);
-      if (problem_.lse.data != nullptr) store(problem_.lse.address(0, token, head), kMinusInfinity);
+      if (problem_.lse.data != nullptr) store(problem_.lse.address(0, token, head), problem_.storedLse(kMinusInfinity));
     }
   }
 }

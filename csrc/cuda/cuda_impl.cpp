@@ -91,19 +91,19 @@ class Workspace {
 };
 
 int encodeTensorMap(const TensorMapShape& shape, TensorMap& map) {
+  static_assert(kMapElementBytes == 2);
   constexpr decltype(shape.box) kElementStrides{1, 1, 1, 1};
   return driver().encodeTensorMap.status(
-      &map, shape.elementBytes == 1 ? cu::MapDataType::kUint8 : cu::MapDataType::kUint16, shape.sizes.size(),
-      shape.data, shape.sizes.data(), shape.strides.data(), shape.box.data(), kElementStrides.data(),
-      cu::MapInterleave::kNone, shape.swizzleBytes == 64 ? cu::MapSwizzle::k64Bytes : cu::MapSwizzle::k128Bytes,
-      cu::MapL2Promotion::k128Bytes, cu::MapFill::kZero);
+      &map, cu::MapDataType::kUint16, shape.sizes.size(), shape.data, shape.sizes.data(), shape.strides.data(),
+      shape.box.data(), kElementStrides.data(), cu::MapInterleave::kNone,
+      shape.swizzleBytes == 64 ? cu::MapSwizzle::k64Bytes : cu::MapSwizzle::k128Bytes, cu::MapL2Promotion::k128Bytes,
+      cu::MapFill::kZero);
 }
 
 // The driver copies the argument before it returns, into the graph too when the stream is captured.
-void enqueue(const CudaDevice& device, cu::Function kernel, const Launch& launch, void* argument, Stream stream) {
+void enqueue(cu::Function kernel, const Launch& launch, void* argument, Stream stream) {
   constexpr int kFirstDriverToCaptureOverlap = 12030;
-  const bool overlaps =
-      launch.overlapsPrevious && device.arch >= 90 && driver().version >= kFirstDriverToCaptureOverlap;
+  const bool overlaps = launch.spec.arch >= 90 && driver().version >= kFirstDriverToCaptureOverlap;
   cu::LaunchAttribute overlap{cu::LaunchAttributeId::kProgrammaticStreamSerialization, {1}};
   const cu::LaunchConfig config{{launch.grid[0], launch.grid[1], 1}, {launch.threads, 1, 1}, launch.sharedBytes, stream,
                                 overlaps ? &overlap : nullptr,       overlaps ? 1U : 0U};
@@ -226,11 +226,10 @@ class CudaImpl final : public DecoderXQAImpl {
     const Workspace workspace(planned.plan.workspaceBytes,
                               planned.simulatedStream ? nullptr : &call.params.allocateWorkspace, stream);
     auto kernel = planned.kernels.begin();
-    forEachLaunch(call.problem, planned.plan, workspace.data(), planned.maps,
-                  call.problem.attends ? nullptr : planned.gpu->droppedTokenFlag(),
-                  [&](const Launch& launch, void* argument) {
-                    enqueue(*planned.gpu, (*kernel++)->function, launch, argument, stream);
-                  });
+    forEachLaunch(
+        call.problem, planned.plan, workspace.data(), planned.maps,
+        call.problem.attends ? nullptr : planned.gpu->droppedTokenFlag(),
+        [&](const Launch& launch, void* argument) { enqueue((*kernel++)->function, launch, argument, stream); });
   }
 
   const Capabilities capabilities_;

@@ -79,7 +79,7 @@ void requireTmaCanAddress(const Problem& problem, const Geometry& geometry) {
   if (cache.rows == 0 || cache.slotsPerRow == 0) throw UnsupportedError("TMA cannot describe an empty cache");
   for (const TensorMapShape& map : tensorMapsFor(problem, geometry)) {
     for (const uint64_t stride : map.strides) {
-      if (stride < map.sizes[0] * map.elementBytes || stride >= uint64_t{1} << 40) {
+      if (stride < map.sizes[0] * kMapElementBytes || stride >= uint64_t{1} << 40) {
         throw UnsupportedError("TMA cannot describe a cache with broadcast, overlapping or negative strides");
       }
     }
@@ -122,7 +122,6 @@ std::array<TensorMapShape, 2> tensorMapsFor(const Problem& problem, const Geomet
     const auto wide = [](int value) { return static_cast<uint64_t>(value); };
     const int panelBytes = panelBytesFor(geometry.storedBytes(vector));
     return TensorMapShape{tensor.data,
-                          kMapElementBytes,
                           {wide(vector.bytes() / kMapElementBytes), wide(problem.cache.slotsPerRow),
                            wide(problem.kvHeads), wide(problem.cache.rows)},
                           stridesOf(problem, tensor, vector.bytes()),

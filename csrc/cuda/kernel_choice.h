@@ -18,10 +18,9 @@ struct PlanTarget {
   Tuning tuning;
 };
 
-// A four-dimensional tiled tensor map with unit element strides, no interleave and zero fill.
+// A four-dimensional tiled tensor map of kMapElementBytes, with unit strides, no interleave and zero fill.
 struct TensorMapShape {
   void* data;
-  int elementBytes;  // 1 or 2; the elements are unsigned integers
   std::array<uint64_t, 4> sizes;
   std::array<uint64_t, 3> strides;  // in bytes
   std::array<uint32_t, 4> box;

@@ -140,7 +140,6 @@ class Planner {
                               {static_cast<unsigned>(x), static_cast<unsigned>(y)},
                               static_cast<unsigned>(threads),
                               static_cast<unsigned>(sharedBytes),
-                              spec.arch >= 90,
                               plan_.passes.size()});
   }
 

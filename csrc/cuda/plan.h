@@ -17,8 +17,7 @@ struct Launch {
   KernelSpec spec;
   std::array<unsigned, 2> grid;
   unsigned threads;
-  unsigned sharedBytes;   // dynamic; the same for every launch of one spec
-  bool overlapsPrevious;  // may use programmatic stream serialisation
+  unsigned sharedBytes;  // dynamic; the same for every launch of one spec
   size_t pass;
 };
 

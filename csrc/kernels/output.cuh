@@ -85,7 +85,7 @@ XQA_INLINE void writeBlankRow(const Problem& problem, int request, int firstToke
   }
   if (laneIndex() != 0 || problem.lse.data == nullptr) return;
   const float lse = seesSink && problem.sinks.data != nullptr ? loadFloat(problem.sinks, 0, head) : -infinity();
-  *reinterpret_cast<float*>(problem.lse.address(request, token, head)) = faulty ? notANumber() : lse;
+  *reinterpret_cast<float*>(problem.lse.address(request, token, head)) = faulty ? notANumber() : problem.storedLse(lse);
 }
 
 // Requests of length 0 are not on the line, so that padding costs next to nothing. Faulty ones are among them.

@@ -69,7 +69,7 @@ XQA_INLINE void normalise(const Problem& problem, const Unit& unit, Row row, boo
   if (storesLse && problem.lse.data != nullptr) {
     const float lse = whole.reference + __log2f(whole.sum);
     *reinterpret_cast<float*>(addressOf(problem.lse, unit, row)) =
-        problem.mask.kind == Mask::Kind::kBias ? biasedFromBase2(lse) : lse * kLn2;
+        problem.storedLse(problem.mask.kind == Mask::Kind::kBias ? biasedFromBase2(lse) : lse * kLn2);
   }
 }
 

@@ -57,9 +57,9 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   };
   if (params.q.rank < 3) checked();
 
-  // A result has `inner` for each of the queries' tokens.
-  const int outer = params.q.rank - 2;
-  const auto add = [&](const py::handle& name, std::initializer_list<int64_t> inner, const py::handle& dtype) {
+  // A result has the queries' first `outer` axes, and then `inner`.
+  const auto add = [&](const py::handle& name, int outer, std::initializer_list<int64_t> inner,
+                       const py::handle& dtype) {
     constexpr int64_t kHarmless = 1 << 24;  // a broadcast view past the limits would make a result enormous
     const int rank = outer + static_cast<int>(inner.size());
     const py::tuple shape(rank), strides(rank);
@@ -77,14 +77,17 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
     return reader_.viewOf(result);
   };
 
-  const int64_t heads = params.q.shape[outer];
+  const int axes = params.q.rank - 2;  // of the tokens
+  const int64_t heads = params.q.shape[axes];
   if (scores) {
     const detail::Problem problem = checked();
-    params.scores = add(XQA_NAME("scores"), {problem.kvHeads, problem.cache.capacity}, float32_);
+    params.scores = add(XQA_NAME("scores"), axes, {problem.kvHeads, problem.cache.capacity}, float32_);
   } else if (!params.out) {
-    params.out = add(XQA_NAME("out"), {heads, detail::channelsOf(native.kv.v)}, q.attr(XQA_NAME("dtype")));
+    params.out = add(XQA_NAME("out"), axes, {heads, detail::channelsOf(native.kv.v)}, q.attr(XQA_NAME("dtype")));
   }
-  if (returnLse) params.lse = add(XQA_NAME("lse"), {heads}, float32_);
+  if (!returnLse) return;
+  params.lse = params.flashLse ? add(XQA_NAME("lse"), axes - 1, {heads, params.q.shape[axes - 1]}, float32_)
+                               : add(XQA_NAME("lse"), axes, {heads}, float32_);
 }
 
 DecoderXQARunner& Executor::runnerFor(const py::dict& call, const NativeCall& native) {

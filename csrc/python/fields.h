@@ -69,6 +69,7 @@ inline constexpr Field kFields[]{
     {"lookahead", XQA_AT(params.lookahead)},
     {"scores", XQA_AT(params.scores)},
     {"head_weights", XQA_AT(params.headWeights)},
+    {"flash_lse", XQA_AT(params.flashLse)},
 };
 
 #undef XQA_AT

@@ -50,6 +50,22 @@ def test_opcheck(name, device):
     torch.library.opcheck(getattr(torch.ops.xqa, name).default, (), arguments)
 
 
+@pytest.mark.parametrize("gives_out", [False, True])
+def test_a_traced_lse_has_flash_attentions_form(gives_out):
+    q, kv, lengths = inputs([3, 0])
+
+    def attend(q):
+        return xqa.decode_attention(q, kv, lengths, out=q.clone() if gives_out else None, flash_lse=True)[1]
+
+    graph = make_fx(attend)(q[:, None])
+    assert list(graph.graph.nodes)[-1].args[0].meta["val"].shape == (2, 8, 1)
+    torch.testing.assert_close(graph(q[:, None]), torch.tensor([3, math.inf]).log().view(2, 1, 1).expand(2, 8, 1))
+    with pytest.raises(ValueError, match="lse, transposed, must be"):
+        torch.ops.xqa.decode_attention_out(
+            q, kv.k, kv.v, lengths, "NHD", q.clone(), torch.empty(2, 8), block_table=kv.block_table, flash_lse=True
+        )
+
+
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("out", [False, True])
 def test_opcheck_with_scales_and_lists(append, out, device):

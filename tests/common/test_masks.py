@@ -43,6 +43,17 @@ def test_queries_before_the_first_token_see_nothing(attend):
     assert lse[0, :, 0].tolist() == pytest.approx([-math.inf, -math.inf, 0, math.log(2)], abs=1e-6)
 
 
+def test_lse_as_flash_attention_gives_it(target, attend):
+    """Empty rows of each kind: before the first token, of an empty request, and of padding."""
+    _, lse = attend([2, 0, 300], 3, flash_lse=True)
+    seen = torch.tensor([[math.inf, 1, 2], [math.inf] * 3, [298, 299, 300]])
+    torch.testing.assert_close(lse.cpu(), seen.log()[:, None].expand(3, 8, 3))
+    assert lse.is_contiguous()
+    kv = ramp_cache([2], device=target.device)
+    _, lse = target.decode(zero_queries(3), kv, [2], cu_seqlens_q=[0, 2], flash_lse=True)
+    torch.testing.assert_close(lse.cpu(), torch.tensor([1, 2, math.inf]).log().expand(8, 3))
+
+
 def test_window_slides_with_each_draft(attend):
     out = attend([34], 4, window=3, sink_tokens=1)
     assert_means(out, [mean([0], range(last - 2, last + 1)) for last in range(30, 34)])

@@ -59,7 +59,7 @@ def inspect_tensor(tensor: Tensor) -> tuple[int, str, tuple[int, ...], tuple[int
         address, device = tensor.data_ptr(), tensor.get_device()
     else:
         # Here a pointer may be a handle. The core only looks for overlaps, so a range of its own per storage serves.
-        storage = private.storage_id(tensor.untyped_storage()) // 16 % 2**24
+        storage = private.buffer_of(tensor) // 16 % 2**24
         address = (storage + 1 << 38) + int(tensor.storage_offset()) * tensor.element_size()
         device = CPU_KEY - 1 - abs(hash(tensor.device)) % 2**32
     return address, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride(), device

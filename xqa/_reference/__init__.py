@@ -40,4 +40,5 @@ def run(given: Call) -> None:
         out.masked_fill_(faulty[:, None, None], math.nan)
         call.out.copy_(narrowed(out, call.out.dtype).view(call.out.shape))
         if call.lse is not None:
-            call.lse.copy_(lse.masked_fill_(faulty[:, None], math.nan).view(call.lse.shape))
+            lse = lse.masked_fill_(faulty[:, None], math.nan).view(call.q.shape[:-1])
+            call.lse.copy_(lse.nan_to_num_(math.nan, math.inf, math.inf).mT if call.flash_lse else lse)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xqa._dispatch.call import E8M0
-from xqa._torch.private import base_of, has_storage, mark_static_address, storage_id
+from xqa._torch.private import base_of, buffer_of, has_storage, mark_static_address
 
 WIDTH_RANK = 6
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
@@ -51,10 +51,9 @@ def find_pools(arrays: tuple[Any, ...]) -> Pooled | None:
             continue
         if type(array) is not Tensor or not has_storage(array) or array.requires_grad:
             return None
-        storage, dtype = array.untyped_storage(), array.dtype
-        buffer = storage_id(storage)
+        buffer, dtype = buffer_of(array), array.dtype
         needs_bytes |= dtypes.setdefault(buffer, dtype) is not dtype or dtype is E8M0
-        if array.nbytes != storage.nbytes():
+        if array.nbytes != array.untyped_storage().nbytes():
             sliced.add(buffer)
     if needs_bytes:
         views = (None if x is None else _pool_view(x.unsqueeze(-1).view(torch.uint8)) for x in arrays)
@@ -62,21 +61,16 @@ def find_pools(arrays: tuple[Any, ...]) -> Pooled | None:
     if not sliced:
         return None
     # A tensor that fills its buffer needs a pool too if another is a slice of it, as V may be of K.
-    return Pooled(tuple([_pool_view(x) if x is not None and _buffer_of(x) in sliced else None for x in arrays]))
+    return Pooled(tuple([_pool_view(x) if x is not None and buffer_of(x) in sliced else None for x in arrays]))
 
 
 def from_bytes(view: Tensor, dtype: str) -> Tensor:
     return view.view(getattr(torch, dtype)).squeeze(-1)
 
 
-def _buffer_of(tensor: Tensor) -> int:
-    return storage_id(tensor.untyped_storage())
-
-
 def _pool_view(tensor: Tensor) -> PoolView:
-    storage = tensor.untyped_storage()
-    size = storage.nbytes()
-    key = storage_id(storage), size, tensor.dtype
+    size = tensor.untyped_storage().nbytes()
+    key = buffer_of(tensor), size, tensor.dtype
     pool = _pools.get(key)
     if pool is None:
         pool = _pools[key] = tensor.as_strided((size // tensor.itemsize,), (1,), 0)
@@ -97,7 +91,7 @@ def _unless_inside(values: Tensor, keys: Tensor) -> Tensor:
 
     So the op is given only their width, as an empty tensor of a rank that no argument has.
     """
-    places = [(_buffer_of(x), x.dtype, x.storage_offset(), x.shape[:-1], x.stride()) for x in (values, keys)]
+    places = [(buffer_of(x), x.dtype, x.storage_offset(), x.shape[:-1], x.stride()) for x in (values, keys)]
     is_inside = values.dim() in (3, 4) and places[0] == places[1] and values.shape[-1] <= keys.shape[-1]
     return values.new_empty(*[0] * (WIDTH_RANK - 1), values.shape[-1]) if is_inside else values
 
@@ -107,7 +101,7 @@ def _require_plain_views(written: list[Tensor]) -> None:
     roots: dict[int, tuple[torch.dtype, Tensor | None]] = {}
     for tensor in written:
         root = None if tensor.is_inference() else base_of(tensor)
-        dtype, first_root = roots.setdefault(_buffer_of(tensor), (tensor.dtype, root))
+        dtype, first_root = roots.setdefault(buffer_of(tensor), (tensor.dtype, root))
         if dtype != tensor.dtype or first_root is not root:
             raise ValueError("a cache whose views change their buffer's dtype must be made outside torch.compile")
 

@@ -20,7 +20,7 @@ _KEYS_OF = {"v_cache": "k_cache", "v_token_scales": "k_token_scales", "v": "k"}
 
 # The fields that only some ops take. Each op takes all of the others.
 _ROPE = {"rope_cos", "rope_sin", "rope_interleaved"}
-_OF_ATTENTION = {"rope_positions", "sinks", "out_scale", "out_scales"}
+_OF_ATTENTION = {"rope_positions", "sinks", "out_scale", "out_scales", "flash_lse"}
 _LEADING = {"q", "k_cache", "v_cache", "k", "v", "seq_lens", "layout", "out", "lse", "scores", "head_weights"}
 _ATTEND = set(FIELDS) - _LEADING - _ROPE - {"slots"}
 _APPEND = _ROPE | {"rope_positions", "block_table", "cache_indirection", "cyclic_from", "cu_seqlens_q", "slots"}
@@ -32,16 +32,13 @@ _RETURNS = {"nothing": ") -> ()", "attention": ", bool return_lse=False) -> (Ten
 _library = torch.library.Library("xqa", "DEF")
 
 
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _has_tangent(value: Any) -> bool:
-    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
-
-
 def _floats(beside: Tensor, *shape: int) -> Tensor:
     return beside.new_empty(shape, dtype=torch.float32)
+
+
+def _lse_of(call: Call) -> Tensor:
+    tokens, heads = call["q"].shape[:-2], call["q"].shape[-2:-1]
+    return _floats(call["q"], *((*tokens[:-1], *heads, *tokens[-1:]) if call.get("flash_lse") else (*tokens, *heads)))
 
 
 class _Op:
@@ -105,7 +102,7 @@ class _Op:
         elif self.returns == "attention":  # odd ranks get a tensor too, so that it is the core that names the fault
             call["out"] = q.new_empty((*q.shape[:-1], channels_of(values)) if q.dim() and values.dim() else q.shape)
         if return_lse:
-            call["lse"] = _floats(q, *q.shape[:-1])
+            call["lse"] = _lse_of(call)
         return self._results(call)
 
     def _run(self, *arguments: Any, cache_dtypes: str | None = None, return_lse: bool = False) -> Any:
@@ -117,9 +114,10 @@ class _Op:
         call = self._parse(arguments)
         if "cache_dtypes" not in options and executor.run_if_unobserved(call, options.get("return_lse", False)):
             return self._results(call)
-        if is_in_forward_mode() and any(map(_has_tangent, arguments)):
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if is_in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise RuntimeError("xqa has no forward-mode derivative: it is for inference")
-        if torch.is_grad_enabled() and "q" in call and any(map(_requires_grad, arguments)):
+        if torch.is_grad_enabled() and "q" in call and any(x.requires_grad for x in tensors):
             if self.returns == "nothing":
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
@@ -145,7 +143,7 @@ torch.library.register_fake(
 class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, options: dict[str, Any], *arguments: Any) -> Any:
-        ctx.inputs = [(x.shape, x.dtype) if _requires_grad(x) else None for x in arguments]
+        ctx.inputs = [(x.shape, x.dtype) if getattr(x, "requires_grad", False) else None for x in arguments]
         return op(*arguments, **options)
 
     @staticmethod
@@ -162,22 +160,19 @@ _index_scores = _Op("index_scores", f"{_READ}, Tensor head_weights", _ATTEND - _
 _attention_scores = _Op("attention_scores", f"{_READ}, Tensor lse", _ATTEND - _OF_ATTENTION, "scores")
 
 
-def attend(call: Call, return_lse: bool) -> Call:
+def run(call: Call, return_lse: bool) -> Call:
+    """Makes the call through the op that its fields ask for, and gives the results by name."""
+    if "q" not in call:
+        _append(call)
+        return {}
+    if "scores" in call:
+        return {"scores": (_index_scores if "head_weights" in call else _attention_scores)(call)}
     appends = call.get("k") is not None
     if not appends and (call.get("v") is not None or call.get("rope_cos") is not None):
         raise ValueError("k is required with v and with rope")
     if call.get("out") is None:
         out, lse = (_append_decode if appends else _decode)(call, return_lse=return_lse)
     else:
-        out, lse = call["out"], _floats(call["q"], *call["q"].shape[:-1]) if return_lse else None
+        out, lse = call["out"], _lse_of(call) if return_lse else None
         (_append_decode_out if appends else _decode_out)({**call, "lse": lse})
     return {"out": out, "lse": lse} if return_lse else {"out": out}
-
-
-def append(call: Call, return_lse: bool) -> Call:
-    _append(call)
-    return {}
-
-
-def score(call: Call, return_lse: bool) -> Call:
-    return {"scores": (_index_scores if "head_weights" in call else _attention_scores)(call)}

@@ -78,8 +78,8 @@ def mark_static_address(tensor: Tensor) -> None:
     vars(tensor)["_dynamo_static_input_type"] = "unguarded"
 
 
-def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+def buffer_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def base_of(tensor: Tensor) -> Tensor:

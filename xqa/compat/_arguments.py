@@ -1,6 +1,5 @@
 """Checks and conversions that the drop-in calls share. What a call only passes on, the core checks."""
 
-import math
 from typing import Any
 
 import torch
@@ -44,12 +43,6 @@ def signed(lengths: Tensor) -> Tensor:
     return lengths.view(torch.int32) if lengths.dtype is torch.uint32 else lengths
 
 
-def heads_first(lse: Tensor) -> Tensor:
-    """Uses up `lse` `[..., tokens, heads]` to give `[..., heads, tokens]`, with +inf for a query that sees nothing."""
-    return lse.nan_to_num_(math.nan, math.inf, math.inf).mT.contiguous()
-
-
 def owners(offsets: Tensor, tokens: int) -> Tensor:
     """The request of each packed token. Padding at the end counts as the last request's."""
-    places = torch.arange(tokens, dtype=offsets.dtype, device=offsets.device)
-    return torch.bucketize(places, offsets[1:-1].contiguous(), right=True)
+    return torch.bucketize(torch.arange(tokens, device=offsets.device), offsets[1:-1].long().contiguous(), right=True)

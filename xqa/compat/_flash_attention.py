@@ -132,7 +132,7 @@ def _once_accepted(q: Tensor, kv: Cache, lengths: Tensor, options: Options) -> T
     Only a CPU raises for the contents of a tensor, so elsewhere the trial needs no tokens.
     """
     hidden = q.new_zeros((), dtype=torch.bool).expand(*[1] * (q.dim() - 1), _capacity(kv)) if q.is_cpu else None
-    options = {**options, "return_lse": False, "mask": hidden}
+    options = {**options, "return_lse": False, "flash_lse": False, "mask": hidden}
     trial = xqa.decode_attention(q, kv, lengths if q.is_cpu else torch.zeros_like(lengths), **options)
     return lengths + trial.isinf().sum()  # adds 0, but a compiler can now neither drop the trial nor run it later
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import Options, can_read, heads_first, shape_of
+from xqa.compat._arguments import Options, can_read, shape_of
 from xqa.compat._flash_attention import Cache, attend_with_cache, cache_of, counts_of, new_tokens_of, options_of
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -41,11 +41,10 @@ def flash_attn_with_kvcache(
         raise ValueError("cache_batch_idx cannot be used with block_table")
     batch, q_len = counts_of("q", q)
     options = options_of(q_len, softmax_scale, causal, window_size, softcap, num_splits)
-    options |= {"seq_starts": cache_leftpad, "alibi_slopes": alibi_slopes, "return_lse": return_softmax_lse}
+    options |= {"seq_starts": cache_leftpad, "alibi_slopes": alibi_slopes, "flash_lse": bool(return_softmax_lse)}
     kv = cache_of(k_cache, v_cache, block_table, cache_batch_idx)
     new = new_tokens_of(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    result = attend_with_cache(q, kv, batch, cache_seqlens, new, options, None)
-    return (result[0], heads_first(result[1])) if return_softmax_lse else result
+    return attend_with_cache(q, kv, batch, cache_seqlens, new, options, None)
 
 
 def flash_attn_func(
@@ -123,6 +122,5 @@ def _channels_adjacent(tensor: Tensor) -> Tensor:
 def _attend(q: Tensor, kv: Cache, lengths: Tensor, dropout: float, slopes: Any, probs: bool, options: Options) -> Any:
     if dropout != 0:
         raise NotImplementedError(f"dropout_p must be 0, because xqa is for inference, got {dropout}")
-    result = xqa.decode_attention(q, kv, lengths, alibi_slopes=slopes, return_lse=probs, **options)
-    # FlashAttention fills the last only with dropout.
-    return (result[0], heads_first(result[1]), q.new_empty(0)) if probs else result
+    result = xqa.decode_attention(q, kv, lengths, alibi_slopes=slopes, flash_lse=bool(probs), **options)
+    return (*result, q.new_empty(0)) if probs else result  # FlashAttention fills the last only with dropout

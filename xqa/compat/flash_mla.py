@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import heads_first, integer, shape_of, widened
+from xqa.compat._arguments import integer, shape_of, widened
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -74,6 +74,7 @@ def flash_mla_with_kvcache(
         table, lengths = (block_table, cache_seqlens) if places is None else whole_pool(name, cache, batch)
         is_causal = places is None and bool(causal or q_len == 1)
         options: dict[str, Any] = {"scale": softmax_scale, "causal": is_causal, "token_indices": places, "out": out}
+        options["flash_lse"] = out is None
         if is_fp8_kvcache:
             return attend_to_packed(name, q, cache, cache_format, value_dim, table, lengths, **options)
         if size != dim or cache_format is not None:
@@ -83,8 +84,7 @@ def flash_mla_with_kvcache(
 
     places = None if indices is None else shortened("topk_length", indices, topk_length, batch)
     if extra_k_cache is None and attn_sink is None:
-        out, lse = attend("k_cache", k_cache, places, None)
-        return out, heads_first(lse)
+        return attend("k_cache", k_cache, places, None)
 
     # Each cache and the sink is a part of one softmax. The parts are not rounded before they are merged.
     parts = 1 + (extra_k_cache is not None) + (attn_sink is not None)
@@ -96,4 +96,5 @@ def flash_mla_with_kvcache(
     lse = torch.stack(lses).logsumexp(dim=0)  # FlashMLA leaves the sink out of it
     if attn_sink is not None:
         lses.append(attn_sink.float().clamp(max=torch.finfo(torch.float32).max).expand_as(lse))  # +inf means empty
-    return xqa.merge_states(outs, torch.stack(lses))[0].to(q.dtype), heads_first(lse)
+    out = xqa.merge_states(outs, torch.stack(lses))[0].to(q.dtype)
+    return out, lse.masked_fill(lse.isneginf(), torch.inf).mT.contiguous()

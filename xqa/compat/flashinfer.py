@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import FP8, Options, integer, shape_of, signed
+from xqa.compat._arguments import FP8, Options, integer, shape_of
 from xqa.compat._flashinfer import Pair, attend, cache_of, logit_options, lse_result, require_lse
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
@@ -169,10 +169,9 @@ def trtllm_batch_decode_with_kv_cache_mla(
     cache = kv_cache.unsqueeze(2) if len(pages) == 3 else kv_cache.transpose(1, 2)
 
     options, k_scale = logit_options(bmm1_scale, -1, sinks)
-    options |= {"out": out, "max_q_len": max_q_len}
+    options |= {"out": out, "cu_seqlens_q": offsets, "max_q_len": max_q_len}
     if offsets is not None:
         shape_of("cum_seq_lens_q", offsets, "batch + 1")
-        options["cu_seqlens_q"] = offsets = signed(offsets)
     if sparse_mla_top_k > 0:
         if shape_of("block_tables", block_tables) != (*shape[:-2], sparse_mla_top_k):
             raise ValueError(f"block_tables must list sparse_mla_top_k places a query, got {[*block_tables.shape]}")

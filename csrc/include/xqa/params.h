@@ -62,6 +62,8 @@ struct XQAParams {
   // attention_scores, for which it reads `lse`.
   TensorView scores;       // float32 [..., kv_heads, the tokens that one request can hold]
   TensorView headWeights;  // like q without its last dimension
+
+  bool flashLse = false;  // `lse` has its last two axes swapped, and +inf in place of -inf
 };
 
 }  // namespace xqa
