@@ -36,15 +36,10 @@ constexpr std::array<TypeEntry, 12> kTypes{{{DataType::kBFloat16, dlpack::kBFloa
                                             {DataType::kFloat8E5M2, dlpack::kFloat8E5M2, 8},
                                             {DataType::kInt32, dlpack::kUInt, 32}}};  // no index is valid past 2^31
 
-struct PlacedView {
-  TensorView view;
-  int64_t deviceKey;
-};
-
 std::string text(const py::handle& object) { return py::str(object).cast<std::string>(); }
 
-// Declines anything unusual, and so leaves every error to `inspect`.
-std::optional<PlacedView> borrow(const dlpack::ExchangeApi& api, const py::handle& object) {
+// Fills the view and returns the device's key. Declines anything unusual, and so leaves every error to `inspect`.
+std::optional<int64_t> borrow(const dlpack::ExchangeApi& api, const py::handle& object, TensorView& view) {
   dlpack::Tensor tensor{};
   if (api.borrow(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
@@ -57,14 +52,15 @@ std::optional<PlacedView> borrow(const dlpack::ExchangeApi& api, const py::handl
   if (tensor.deviceType != dlpack::kCPU && tensor.deviceType != dlpack::kCUDA) return std::nullopt;
   if (tensor.rank > 0 && tensor.strides == nullptr) return std::nullopt;
 
-  PlacedView result{{static_cast<char*>(tensor.data) + tensor.byteOffset, type->dtype, tensor.rank},
-                    tensor.deviceType == dlpack::kCPU ? kCpuKey : tensor.deviceIndex};
-  std::copy_n(tensor.shape, tensor.rank, result.view.shape.begin());
-  std::copy_n(tensor.strides, tensor.rank, result.view.strides.begin());
-  return result;
+  view = {static_cast<char*>(tensor.data) + tensor.byteOffset, type->dtype, tensor.rank};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    view.shape[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides[axis];
+  }
+  return tensor.deviceType == dlpack::kCPU ? kCpuKey : tensor.deviceIndex;
 }
 
-PlacedView fromInspection(const char* name, const py::tuple& facts) {
+int64_t fromInspection(const char* name, const py::tuple& facts, TensorView& view) {
   const auto dtype = text(facts[1]) == "uint32" ? "int32" : text(facts[1]);
   const auto* type = std::find_if(kTypes.begin(), kTypes.end(),
                                   [&](const TypeEntry& entry) { return dtype == detail::nameOf(entry.dtype); });
@@ -78,13 +74,12 @@ PlacedView fromInspection(const char* name, const py::tuple& facts) {
   const py::tuple shape = facts[2], strides = facts[3];
   if (shape.size() > TensorView::kMaxRank) refuse(name, " has too many dimensions: ", text(py::list(shape)));
 
-  PlacedView result{{reinterpret_cast<void*>(facts[0].cast<uintptr_t>()), type->dtype, static_cast<int>(shape.size())},
-                    facts[4].cast<int64_t>()};
+  view = {reinterpret_cast<void*>(facts[0].cast<uintptr_t>()), type->dtype, static_cast<int>(shape.size())};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    result.view.shape[axis] = shape[axis].cast<int64_t>();
-    result.view.strides[axis] = strides[axis].cast<int64_t>();
+    view.shape[axis] = shape[axis].cast<int64_t>();
+    view.strides[axis] = strides[axis].cast<int64_t>();
   }
-  return result;
+  return facts[4].cast<int64_t>();
 }
 
 // A field's type in a torch schema, and its default.
@@ -109,22 +104,23 @@ class CallReader::Values {
     if (!isTensor(value)) refuseType(name, "a tensor or a DLPack array", value);
     if (reading_ == Reading::kNoTensors) return;
 
-    std::optional<PlacedView> placed;
-    if (reader_.exchange_ != nullptr) placed = borrow(*reader_.exchange_, value);
-    if (!placed) placed = fromInspection(name, reader_.inspect_(value));
-
+    const auto borrowed = reader_.exchange_ != nullptr ? borrow(*reader_.exchange_, value, tensor) : std::nullopt;
+    const int64_t device = borrowed ? *borrowed : fromInspection(name, reader_.inspect_(value), tensor);
     if (!first_) {
       first_ = value;
       firstName_ = name;
-      deviceKey_ = placed->deviceKey;
-    } else if (placed->deviceKey != deviceKey_ && reading_ == Reading::kAll) {
+      deviceKey = device;
+    } else if (device != deviceKey && reading_ != Reading::kAnyDevices) {
       refuse(name, " is on device ", text(value.attr("device")), ", but ", firstName_, " is on ",
              text(first_.attr("device")));
     }
-    tensor = placed->view;
+    if (reading_ != Reading::kAndFlags || !detail::traitsOf(tensor.dtype).format) return;  // no index can have either
+    needsDispatcher = needsDispatcher || invoke(reader_.isNegated_, value).ptr() == Py_True ||
+                      (wantsGradients_ && value.attr(XQA_NAME("requires_grad")).ptr() == Py_True);
   }
 
-  int64_t deviceKey() const { return deviceKey_; }
+  int64_t deviceKey = kCpuKey;
+  bool needsDispatcher = false;
 
   template <typename T>
   void read(const char* name, const py::handle& value, std::optional<T>& option) {
@@ -198,7 +194,7 @@ class CallReader::Values {
   Reading reading_;
   py::handle first_;
   const char* firstName_ = nullptr;
-  int64_t deviceKey_ = kCpuKey;
+  bool wantsGradients_ = reading_ == Reading::kAndFlags && invoke(reader_.isGradEnabled_).ptr() == Py_True;
 };
 
 py::dict CallReader::fields() {
@@ -238,7 +234,8 @@ NativeCall CallReader::read(const py::dict& call, Reading reading) const {
     refuse("cyclic_from and cache_indirection belong to a linear buffer, so they do not go with block_table");
   }
   native.source = call;
-  native.device = values.deviceKey();
+  native.device = values.deviceKey;
+  native.needsDispatcher = values.needsDispatcher;
   return native;
 }
 
@@ -248,7 +245,7 @@ TensorView CallReader::viewOf(const py::handle& tensor) const {
   return view;
 }
 
-bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
+bool CallReader::isPlain(const py::dict& call) const {
   bool isFirst = true;  // the others are on its device, or the call is refused
   return std::all_of(call.begin(), call.end(), [&](const auto& entry) {
     const py::handle value = entry.second;
@@ -258,9 +255,7 @@ bool CallReader::isPlain(const py::dict& call, bool gradEnabled) const {
     if (std::none_of(plainTypes_.begin(), plainTypes_.end(), [&](const py::handle& plain) { return plain.is(type); })) {
       return false;
     }
-    if (gradEnabled && value.attr(XQA_NAME("requires_grad")).ptr() == Py_True) return false;
-    if (std::exchange(isFirst, false) && value.attr(XQA_NAME("is_meta")).ptr() == Py_True) return false;
-    return invoke(isNegated_, value).ptr() != Py_True;  // its memory would hold the opposite of its values
+    return !std::exchange(isFirst, false) || value.attr(XQA_NAME("is_meta")).ptr() != Py_True;
   });
 }
 

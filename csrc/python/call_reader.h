@@ -30,6 +30,7 @@ struct NativeCall {
   KVLinearBuffer kv{{}, {}, KVLayout::kHND};
   TensorView blockTable;
   int64_t device = kCpuKey;
+  bool needsDispatcher = false;  // a tensor is negated lazily, or wants a gradient
 
   AnyKVCache cache() const { return blockTable ? AnyKVCache(kv, blockTable) : AnyKVCache(kv); }
 };
@@ -47,6 +48,7 @@ py::object invoke(const py::handle& function, const Objects&... objects) {
 
 enum class Reading {
   kAll,
+  kAndFlags,    // also find out `needsDispatcher`
   kAnyDevices,  // the tensors need not share a device
   kNoTensors,   // only check Python types: the tensors may be stand-ins without memory
 };
@@ -65,9 +67,8 @@ class CallReader {
 
   TensorView viewOf(const py::handle& tensor) const;
 
-  // Whether the call holds only numbers, strings and ordinary tensors with memory, for which torch's dispatcher would
-  // do nothing.
-  bool isPlain(const py::dict& call, bool gradEnabled) const;
+  // Whether the call holds only numbers, strings and ordinary tensors with memory.
+  bool isPlain(const py::dict& call) const;
 
  private:
   class Values;
@@ -75,6 +76,7 @@ class CallReader {
   py::tuple plainTypes_;
   const dlpack::ExchangeApi* exchange_ = nullptr;
   py::function inspect_, isNegated_ = plainTypes_[0].attr("is_neg");
+  py::function isGradEnabled_ = py::module_::import("torch").attr("is_grad_enabled");
   py::dict fieldIndices_;
 };
 

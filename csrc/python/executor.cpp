@@ -103,8 +103,7 @@ DecoderXQARunner& Executor::runnerFor(const py::dict& call, const NativeCall& na
   return *runner;
 }
 
-void Executor::run(const py::dict& call, bool returnLse) try {
-  NativeCall native = reader_.read(call, Reading::kAll);
+void Executor::runRead(const py::dict& call, NativeCall&& native, bool returnLse) try {
   addResults(call, native, returnLse);
   DecoderXQARunner& runner = runnerFor(call, native);
   DecoderXQAImpl* const named = namedImpl(runner, call);
@@ -129,26 +128,27 @@ void Executor::run(const py::dict& call, bool returnLse) try {
 }
 
 bool Executor::runIfUnobserved(const py::dict& call, bool returnLse) {
-  for (const auto& [observer, atRest] : observers_) {
-    if (!invoke(observer).is(atRest)) return false;
+  for (const py::handle pair : observers_) {
+    if (invoke(PyTuple_GET_ITEM(pair.ptr(), 0)).ptr() != PyTuple_GET_ITEM(pair.ptr(), 1)) return false;
   }
-  if (!reader_.isPlain(call, invoke(isGradEnabled_).ptr() == Py_True)) return false;
+  if (!reader_.isPlain(call)) return false;
+  NativeCall native = reader_.read(call, Reading::kAndFlags);
+  if (native.needsDispatcher) return false;
   const py::handle out = fieldOf(call, XQA_NAME("out"));
-  run(call, returnLse);
+  runRead(call, std::move(native), returnLse);
   markWritten(call, out);
   return true;
 }
 
 void Executor::markWritten(const py::dict& call, const py::handle& out) const {
-  const auto mark = [&](const py::handle& tensor) {
-    if (!tensor.is_none()) invoke(incrementVersion_, py::make_tuple(tensor));
-  };
-  mark(out);
+  if (!out.is_none()) invoke(incrementVersion_, py::make_tuple(out));
   if (fieldOf(call, XQA_NAME("k")).is_none()) return;
+  py::list written;
   for (const py::handle name :
        {XQA_NAME("k_cache"), XQA_NAME("v_cache"), XQA_NAME("k_token_scales"), XQA_NAME("v_token_scales")}) {
-    mark(fieldOf(call, name));
+    if (const py::handle tensor = fieldOf(call, name); !tensor.is_none()) written.append(tensor);
   }
+  invoke(incrementVersion_, written);
 }
 
 Executor::Verdicts Executor::explain(const py::dict& call) {

@@ -18,7 +18,7 @@ class Executor {
       : reader_(reader), private_(std::move(names)), fallBack_(std::move(fallBack)) {}
 
   // Adds to the call the results that it lacks, and fills them: `scores` if that is there and None, or else `out`.
-  void run(const py::dict& call, bool returnLse);
+  void run(const py::dict& call, bool returnLse) { runRead(call, reader_.read(call, Reading::kAll), returnLse); }
   // Does nothing, and says so, if something that traces, transforms or differentiates torch ops could tell.
   bool runIfUnobserved(const py::dict& call, bool returnLse);
   // Lets autograd notice that a tensor which it saved has changed.
@@ -29,6 +29,7 @@ class Executor {
   Verdicts explain(const py::dict& call);
 
  private:
+  void runRead(const py::dict& call, NativeCall&& native, bool returnLse);
   void addResults(const py::dict& call, NativeCall& native, bool returnLse) const;
   DecoderXQARunner& runnerFor(const py::dict& call, const NativeCall& native);
 
@@ -37,10 +38,10 @@ class Executor {
   py::function fallBack_, currentStream_ = private_.attr("current_raw_stream");
   py::function emptyOnCpu_ = private_.attr("empty_strided_on_cpu"),
                incrementVersion_ = private_.attr("increment_versions");
-  py::dict observers_ = private_.attr("OBSERVERS");
+  py::tuple observers_ = private_.attr("OBSERVERS");
   py::module_ torch_ = py::module_::import("torch");
   py::object float32_ = torch_.attr("float32"), uint8_ = torch_.attr("uint8");
-  py::object threadCount_ = torch_.attr("get_num_threads"), isGradEnabled_ = torch_.attr("is_grad_enabled");
+  py::object threadCount_ = torch_.attr("get_num_threads");
   std::map<int64_t, std::unique_ptr<DecoderXQARunner>> runners_;  // by device; the GIL guards it
 };
 

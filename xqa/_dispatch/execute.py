@@ -45,7 +45,7 @@ def _through_dispatcher(given: Call, op: Op, return_lse: bool) -> Call:
     with dlpack.on_stream_of(leader):
         call = dlpack.call_to_torch(given)
         reader.check_types(call)
-        if call.get("out") is not None and return_lse and reader.is_plain(call, False):
+        if call.get("out") is not None and return_lse and reader.is_plain(call):
             reader.read(call).check_arguments()  # this lse is allocated before the op runs
         results = op(call, return_lse)
         return {name: dlpack.like(leader, x) if given.get(name) is None else given[name] for name, x in results.items()}

@@ -1,5 +1,6 @@
 """What it takes for torch.compile to write a view in place, and in the right place."""
 
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -108,9 +109,7 @@ def _require_plain_views(written: list[Tensor]) -> None:
 
 # Ops, so that they run where the graph is functionalised: only there is a view one that the graph itself took.
 _library = torch.library.Library("xqa", "FRAGMENT")
-_library.define("_keep_offset(Tensor(a) view) -> Tensor(a)")
-_library.impl("_keep_offset", _keep_offset, "CompositeImplicitAutograd")
-_library.define("_unless_inside(Tensor(a) values, Tensor keys) -> Tensor(a)")
-_library.impl("_unless_inside", _unless_inside, "CompositeImplicitAutograd")
-_library.define("_require_plain_views(Tensor[] written) -> ()")
-_library.impl("_require_plain_views", _require_plain_views, "CompositeImplicitAutograd")
+_compose = partial(_library.impl, dispatch_key="CompositeImplicitAutograd")
+_compose(_library.define("_keep_offset(Tensor(a) view) -> Tensor(a)"), _keep_offset)
+_compose(_library.define("_unless_inside(Tensor(a) values, Tensor keys) -> Tensor(a)"), _unless_inside)
+_compose(_library.define("_require_plain_views(Tensor[] written) -> ()"), _require_plain_views)

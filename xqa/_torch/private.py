@@ -35,14 +35,14 @@ _linear_forward = torch.nn.Linear.forward
 
 # What shows that a mode, a transform, the tracer, the profiler or forward-mode differentiation observes torch's ops,
 # and its answer while none does.
-OBSERVERS = {
-    torch._C._len_torch_dispatch_stack: 0,
-    _is_torch_function_mode_enabled: False,
-    _are_functorch_transforms_active: False,
-    torch._C._get_tracing_state: None,
-    torch.autograd._profiler_enabled: False,
-    partial(getattr, forward_ad, "_current_level"): -1,
-}
+OBSERVERS = (
+    (torch._C._len_torch_dispatch_stack, 0),
+    (_is_torch_function_mode_enabled, False),
+    (_are_functorch_transforms_active, False),
+    (torch._C._is_tracing, False),
+    (torch.autograd._profiler_enabled, False),
+    (partial(getattr, forward_ad, "_current_level"), -1),
+)
 
 
 def are_ops_transformed() -> bool:
