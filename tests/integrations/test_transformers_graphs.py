@@ -137,6 +137,7 @@ def test_export_with_a_static_cache():
     assert attends_through_xqa(program.graph_module)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_torchscript_is_refused_a_model_and_gets_stock_attention_in_its_parts(no_grad):
     model = tiny(attention="sdpa").requires_grad_(False)
     report = enable(model)

@@ -82,17 +82,13 @@ def attention(
     if not isinstance(config, SwitchedConfig):
         raise ValueError(f"a built model's config cannot be set to {NAME!r}: call enable(model)")
     out = None if is_dynamo_compiling() else _usual_step(config, query, key, value, attention_mask, kwargs)
-    if out is not None:
-        config.report.served += 1
-        return out, None
-
-    call = _Call(module, query, key, value, attention_mask, kwargs)
-    result = call.serve()
-    if isinstance(result, str):
-        note(config.report, result, expected=call.is_prefill or module.training)
-        return call.pass_on(result)
+    if out is None:
+        call = _Call(module, query, key, value, attention_mask, kwargs)
+        if isinstance(out := call.serve(), str):
+            note(config.report, out, expected=call.is_prefill or module.training)
+            return call.pass_on(out)
     note(config.report, None)
-    return result, None
+    return out, None
 
 
 def _usual_step(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: Options) -> Any:
@@ -105,9 +101,8 @@ def _usual_step(config: SwitchedConfig, query: Tensor, key: Tensor, value: Tenso
         return None
     if not USUAL.issuperset(kwargs) or kwargs.get("dropout") or _obstacle(config, query, key, value, (mask,), kwargs):
         return None
-    q, options = query.transpose(1, 2), {"impl": config.impl, "scale": kwargs.get("scaling")}
-    if mask is not None:
-        options |= mask_options(mask, None, query, False)
+    q, options = query.transpose(1, 2), {} if mask is None else mask_options(mask, None, query, False)
+    options["impl"], options["scale"] = config.impl, kwargs.get("scaling")
     if config.impl == "auto" and query.is_cpu:
         options["impl"] = "cpu"  # an implementation that is named runs or refuses, so nobody need ask first
     elif kernel_obstacle(q, key, value, options, source):

@@ -53,11 +53,8 @@ class Packed(NamedTuple):
 
 def in_place(cache: Any, mask: Any) -> "tuple[_InPlacePagedCache, Any] | None":
     """What to pass in place of both, if the cache is that of `generate_batch`. Older ones are laid out otherwise."""
-    if (
-        type(cache) is not PagedAttentionCache
-        or torch.compiler.is_compiling()
-        or not hasattr(cache, "layer_to_allocator")
-    ):
+    is_known = type(cache) is PagedAttentionCache and hasattr(cache, "layer_to_allocator")
+    if not is_known or torch.compiler.is_compiling():
         return None
     mask = pytree.tree_map_only(Tensor, counting_writes, mask)
     return _InPlacePagedCache(cache, mask), mask
@@ -97,11 +94,8 @@ class _InPlacePagedCache(PagedAttentionCache):
             visibility |= {"seq_starts": starts, "seq_lens": ends}
             source = Packed(states, None, keys.shape[2], torch.zeros_like(ends)[:, None], visibility, self._masks)
 
-        tokens = len(index) if is_pooled else keys.shape[2]
-        return (
-            lazy(source, "k", (1, keys.shape[1], tokens, keys.shape[3]), keys.dtype, keys.device),
-            lazy(source, "v", (1, values.shape[1], tokens, values.shape[3]), values.dtype, values.device),
-        )
+        tokens = 1, keys.shape[1], len(index) if is_pooled else keys.shape[2]
+        return lazy(source, tokens, (keys.shape[3], values.shape[3]), (keys.dtype, values.dtype), keys.device)
 
     def _table(self, allocator: Any, index: Tensor, starts: Tensor, longest: int) -> Tensor:
         """The page of every request's first token, of the token a page later, and so on."""

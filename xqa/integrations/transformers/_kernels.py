@@ -21,15 +21,14 @@ def kernel_obstacle(q: Tensor, key: Tensor, value: Tensor, options: dict[str, An
         return "the model rearranges its keys or values"
     _, queries, heads, dim = q.shape
     mask = options.get("mask")
-    sizes: tuple[int, ...] = heads, dim, key.shape[1], value.shape[3], 1 if mask is None else mask.shape[2]
+    sizes = heads, dim, key.shape[1], value.shape[3], 1 if mask is None else mask.shape[2]
     types = q.device, q.dtype, None if mask is None else mask.dtype, getattr(source, "narrow_dtypes", (None, None))
-    if torch.compiler.is_compiling():  # these sizes become constants of the graph, and its length stays free
-        return _ask_while_tracing(options["impl"], tuple(options), types, (1, *map(index, sizes)))
-    return _ask(options["impl"], tuple(options), types, (min(options.get("max_q_len", queries), MAX_DRAFTS), *sizes))
+    queries = 1 if torch.compiler.is_compiling() else min(options.get("max_q_len", queries), MAX_DRAFTS)
+    return _answer(options["impl"], tuple(options), types, (queries, *map(index, sizes)))
 
 
-@torch.compiler.assume_constant_result
-def _ask_while_tracing(*kind: Any) -> str | None:
+@torch.compiler.assume_constant_result  # the sizes become constants of a graph, and its length stays free
+def _answer(*kind: Any) -> str | None:
     return _ask(*kind)
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xqa._torch.private import is_only_a_product
 
@@ -28,23 +28,15 @@ def has_latent_cache(layer: Any) -> bool:
     return torch.equal(keys, expected) and torch.equal(values, heads[..., 2:])
 
 
-class LazyExpansion:
-    """Stands in for a layer's `expand_kv`."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
-
-    def __call__(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        layer: Any = self.layer
-        source = Latent(layer, latent, rotary)
-        # An adapter, a quantised or offloaded weight, a hook or autocast does more than can be folded.
-        if torch.is_grad_enabled() or not is_only_a_product(layer.kv_b_proj, latent) or rotary.shape[3] == 0:
-            return source.dense("k"), source.dense("v")
-        shape = (latent.shape[0], layer.kv_b_proj.out_features // source.head_width, latent.shape[2])
-        return (
-            lazy(source, "k", (*shape, layer.qk_nope_head_dim + rotary.shape[3]), latent.dtype, latent.device),
-            lazy(source, "v", (*shape, layer.v_head_dim), latent.dtype, latent.device),
-        )
+def expand_lazily(layer: Any, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """Stands in for the layer's `expand_kv`."""
+    source = Latent(layer, latent, rotary)
+    # An adapter, a quantised or offloaded weight, a hook or autocast does more than can be folded.
+    if torch.is_grad_enabled() or not is_only_a_product(layer.kv_b_proj, latent) or rotary.shape[3] == 0:
+        return source.dense("k"), source.dense("v")
+    tokens = latent.shape[0], layer.kv_b_proj.out_features // source.head_width, latent.shape[2]
+    dims = layer.qk_nope_head_dim + rotary.shape[3], layer.v_head_dim
+    return lazy(source, tokens, dims, (latent.dtype, latent.dtype), latent.device)
 
 
 class Latent:

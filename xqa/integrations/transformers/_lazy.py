@@ -74,15 +74,15 @@ class _LazyStates(Tensor):
         return self.clone().__reduce_ex__(protocol)
 
 
-def lazy(source: Source, part: Part, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Stands for `source.dense(part)`. A graph gets the real thing, which its compiler drops if nothing reads it."""
-    states: Any
-    if torch.compiler.is_compiling():
-        states = source.dense(part).clone()  # an op's own result, which nothing has written yet
+def lazy(source: Source, tokens: tuple[int, ...], dims: Any, dtypes: Any, device: torch.device) -> tuple[Any, Any]:
+    """The keys and values of `source`. A graph gets the real ones, which its compiler drops if nothing reads them."""
+    if torch.compiler.is_compiling():  # each is an op's own result, which nothing has written yet
+        keys, values = source.dense("k").clone(), source.dense("v").clone()
     else:
-        states = make_wrapper_subclass(_LazyStates, shape, dtype=dtype, device=device)
-    states.xqa_origin = source, part
-    return states
+        keys = make_wrapper_subclass(_LazyStates, (*tokens, dims[0]), dtype=dtypes[0], device=device)
+        values = make_wrapper_subclass(_LazyStates, (*tokens, dims[1]), dtype=dtypes[1], device=device)
+    keys.xqa_origin, values.xqa_origin = (source, "k"), (source, "v")  # type: ignore[attr-defined]
+    return keys, values
 
 
 def dense(states: Tensor) -> Tensor:

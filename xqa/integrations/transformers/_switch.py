@@ -14,7 +14,7 @@ from ._attention import NAME, Impl, SwitchedConfig, attention
 from ._batching import in_place
 from ._cache import prepare
 from ._indexer import defer_keys
-from ._latent import LazyExpansion, has_latent_cache
+from ._latent import expand_lazily, has_latent_cache
 from ._report import Report, note
 from ._rules import home_of, judge
 
@@ -35,7 +35,7 @@ def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
     for layer, rule in switched:
         layer.config = SwitchedConfig(layer.config, rule, home_of(layer), impl, report)
         if has_latent_cache(layer):
-            layer.expand_kv = LazyExpansion(layer)
+            layer.expand_kv = partial(expand_lazily, layer)
         if type(layer).__name__ == "FalconAttention":  # it returns weights itself, where other models record them
             _hook(layer, _pass_request_on)
         indexer = getattr(layer, "indexer", None)
@@ -61,7 +61,7 @@ def disable(model: nn.Module) -> None:
         config = vars(module).get("config")
         if isinstance(config, SwitchedConfig):
             module.config = config.stock
-        if isinstance(vars(module).get("expand_kv"), LazyExpansion):
+        if getattr(vars(module).get("expand_kv"), "func", None) is expand_lazily:
             del module.expand_kv
         vars(module).pop("_xqa_report", None)
         if "_xqa_hook" in vars(module):

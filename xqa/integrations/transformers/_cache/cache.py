@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 import xqa
 
-from .layer import DEFAULT, InPlace, adopt, can_adopt, choose_rows
+from .layer import DEFAULT, ChoosesRows, InPlace, adopt, can_adopt
 from .pool import FP4
 from .saving import FORMAT_VERSION, restored, saved
 from .store import Settings
@@ -19,7 +19,7 @@ from .store import Settings
 _DTYPES = (torch.int8, torch.float8_e4m3fn, FP4, None)
 
 
-class XQACache(DynamicCache):
+class XQACache(ChoosesRows, DynamicCache):
     """A preallocated KV cache: linear or paged, in the model's type, 8 bits or 4.
 
     Args:
@@ -83,15 +83,6 @@ class XQACache(DynamicCache):
         for layer, each in zip(layers, lists, strict=True):
             layer.keep(each)
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        choose_rows(self.layers, "reorder_cache", beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        choose_rows(self.layers, "batch_select_indices", indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        choose_rows(self.layers, "batch_repeat_interleave", repeats)
-
     def __copy__(self) -> "XQACache":
         twin = object.__new__(type(self))
         twin.__dict__.update(vars(self))
@@ -149,8 +140,9 @@ def _check_that_options_apply(options: str, settings: Settings, layers: list[Any
         if not can_adopt(layer):
             raise ValueError(f"{options} cannot take effect: layer {index}, a {layer}, stores keys in its own way")
 
-    latent = _setting(config, "kv_lora_rank")
-    for dim in latent | _setting(config, "qk_rope_head_dim") if latent else _head_dims(config):
+    latent, widths, heads = (_setting(config, name) for name in ("kv_lora_rank", "hidden_size", "num_attention_heads"))
+    dims = _setting(config, "head_dim") or {width // count for width in widths for count in heads}
+    for dim in latent | _setting(config, "qk_rope_head_dim") if latent else dims:
         if dim % 2 and FP4 in (settings.key_dtype, settings.value_dtype):
             raise ValueError(f"dtype={FP4} holds pairs of channels, but a head has {dim}")
     compressed = [i for i, layer in with_keys.items() if {"compressed_states", "indexer_keys"} & vars(layer).keys()]
@@ -162,8 +154,3 @@ def _check_that_options_apply(options: str, settings: Settings, layers: list[Any
             "only on their keys and values",
             stacklevel=3,
         )
-
-
-def _head_dims(config: PreTrainedConfig) -> set[int]:
-    widths, heads = _setting(config, "hidden_size"), _setting(config, "num_attention_heads")
-    return _setting(config, "head_dim") or {width // count for width in widths for count in heads}

@@ -5,7 +5,7 @@ only while nobody else can see it; otherwise the layer moves to a new one first,
 """
 
 import warnings
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def adopt(layer: Any, settings: Settings) -> None:
 
 @cache
 def _in_place(stock: type) -> type:
-    return type(f"XQA{stock.__name__}", (InPlace, stock), {"_stock": stock, "_layer_type": None})
+    return type(f"XQA{stock.__name__}", (InPlace, ChoosesRows, stock), {"_stock": stock, "_layer_type": None})
 
 
 def _states(part: Part) -> property:
@@ -54,6 +54,25 @@ def _states(part: Part) -> property:
         layer._tensors = {**layer._tensors, part: states}
 
     return property(get, assign)
+
+
+class ChoosesRows:
+    """For a cache and for a layer: every layer gets its new rows, or none does."""
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._choose_rows("reorder_cache", beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._choose_rows("batch_select_indices", indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._choose_rows("batch_repeat_interleave", repeats)
+
+    def _choose_rows(self, *call: Any) -> None:
+        layers: list[Any] = getattr(self, "layers", [self])
+        all_or_nothing(
+            [partial(InPlace._plan_rows if isinstance(x, InPlace) else plan_stock, x, *call) for x in layers]
+        )
 
 
 class InPlace(DynamicLayer):
@@ -118,21 +137,6 @@ class InPlace(DynamicLayer):
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         all_or_nothing([partial(self._plan_crop, *args, **kwargs)])
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        choose_rows([self], "reorder_cache", beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        choose_rows([self], "batch_select_indices", indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        choose_rows([self], "batch_repeat_interleave", repeats)
-
-    def offload(self) -> None:
-        self._change_device("offload")
-
-    def prefetch(self) -> None:
-        self._change_device("prefetch")
 
     def __copy__(self) -> "InPlace":
         twin = object.__new__(type(self))
@@ -326,10 +330,8 @@ class InPlace(DynamicLayer):
             self.take_store(self._new_store(snapshot, 0, store.pool.own is not None))
         self.__dict__.update(state)
 
-
-def choose_rows(layers: list[Any], method: str, argument: Any) -> None:
-    planners = (InPlace._plan_rows if isinstance(layer, InPlace) else plan_stock for layer in layers)
-    all_or_nothing([partial(plan, layer, method, argument) for plan, layer in zip(planners, layers, strict=True)])
+    offload = partialmethod(_change_device, "offload")
+    prefetch = partialmethod(_change_device, "prefetch")
 
 
 def _has_equal_rows(keys: Tensor) -> bool:

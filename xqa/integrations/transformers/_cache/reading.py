@@ -25,12 +25,8 @@ class Stored:
         self.narrow_dtypes = (None, None) if unrounded else (store.settings.key_dtype, store.settings.value_dtype)
 
     def states(self) -> tuple[Tensor, Tensor]:
-        rows, heads, key_dim, value_dim, key_dtype, value_dtype, device = self.store.kind
-        tokens = self.end - self.start
-        return (
-            lazy(self, "k", (rows, heads, tokens, key_dim), key_dtype, device),
-            lazy(self, "v", (rows, heads, tokens, value_dim), value_dtype, device),
-        )
+        rows, heads, dims, dtypes, device = self.store.kind
+        return lazy(self, (rows, heads, self.end - self.start), dims, dtypes, device)
 
     def dense(self, part: Part) -> Tensor:
         if self.unrounded:

@@ -2,10 +2,10 @@
 
 import importlib
 import sys
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from dataclasses import asdict
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,14 +68,7 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class _TokensOfVersion0(NamedTuple):
-    form: Any
-    like: dict[str, Tensor]
-    bits: dict[str, Tensor]
-    mean: Tensor | None
-
-
-def _layer_of_version_0(stock: type, state: dict[str, Any], form: Any, tokens: _TokensOfVersion0 | None) -> Any:
+def _layer_of_version_0(stock: type, state: dict[str, Any], form: Any, tokens: Any) -> Any:
     """Its four-bit tokens stay NVFP4. One whose keys kept their mean may be latent, so it stays uncalibrated."""
     is_latent = form.dtype is not None and not form.centred
     settings = Settings(form.capacity, form.block_size, form.dtype, form.dtype, None, is_latent, form.centred)
@@ -88,6 +81,7 @@ def _layer_of_version_0(stock: type, state: dict[str, Any], form: Any, tokens: _
     return restored(record)
 
 
+_Saved = namedtuple("_Saved", ["form", "like", "bits", "mean"])
 _VERSION_0 = ModuleType("version_0", "What caches without a format version name.")
-vars(_VERSION_0).update(_load=_layer_of_version_0, Form=SimpleNamespace, Saved=_TokensOfVersion0)
+vars(_VERSION_0).update(_load=_layer_of_version_0, Form=SimpleNamespace, Saved=_Saved)
 sys.modules.update({f"xqa.integrations.transformers.{name}": _VERSION_0 for name in ("_layer", "_store")})

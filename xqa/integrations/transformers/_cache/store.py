@@ -200,11 +200,9 @@ def empty_snapshot(settings: Settings, like: dict[Part, Tensor], shown: Any) -> 
                 wide = states.dtype if settings.is_plain else torch.promote_types(like["k"].dtype, like["v"].dtype)
                 tensors[part] = states.to(wide)
                 continue
-            widths = format_of(dtype, states.shape[3]).parts(states.shape[3])
-            tensors[part] = states.new_empty(*states.shape[:3], widths["data"][0], dtype=torch.uint8)
-            tensors[f"{part}_token_scales"] = states.new_empty(
-                *states.shape[:3], widths["scales"][0], dtype=torch.float32
-            )
+            for name, (width, _) in format_of(dtype, states.shape[3]).parts(states.shape[3]).items():
+                key, stored = (part, torch.uint8) if name == "data" else (f"{part}_token_scales", torch.float32)
+                tensors[key] = states.new_empty(*states.shape[:3], width, dtype=stored)
         return tensors
 
     snapshot = {"like": like, "bits": no_tokens(dtypes)}
@@ -222,7 +220,9 @@ def map_tensors(function: Any, snapshot: Snapshot) -> Snapshot:
 def kind_of(k: Tensor, v: Tensor) -> Any:
     """What the states in one store have in common, or None if no store can hold these."""
     (*keys, dim), (*values, value_dim) = k.shape, v.shape
-    return (keys[0], keys[1], dim, value_dim, k.dtype, v.dtype, k.device) if len(keys) == 3 and keys == values else None
+    if len(keys) != 3 or keys != values:
+        return None
+    return keys[0], keys[1], (dim, value_dim), (k.dtype, v.dtype), k.device
 
 
 def for_each_query_head(by_kv_head: Tensor, q: Tensor) -> Tensor:
