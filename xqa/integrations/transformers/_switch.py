@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from functools import partial, wraps
+from types import MethodType
 from typing import Any, get_args
 
 import torch
@@ -16,6 +17,7 @@ from ._cache import prepare
 from ._indexer import defer_keys
 from ._latent import expand_lazily, has_latent_cache
 from ._report import Report, note
+from ._rope import rope_of, rotate
 from ._rules import home_of, judge
 
 
@@ -36,6 +38,8 @@ def enable(model: nn.Module, *, impl: Impl = "auto") -> Report:
         layer.config = SwitchedConfig(layer.config, rule, home_of(layer), impl, report)
         if has_latent_cache(layer):
             layer.expand_kv = partial(expand_lazily, layer)
+        if (rope := rope_of(layer)) and "forward" not in vars(rope):  # unless a kernel has replaced it
+            rope.forward = MethodType(rotate, rope)
         if type(layer).__name__ == "FalconAttention":  # it returns weights itself, where other models record them
             _hook(layer, _pass_request_on)
         indexer = getattr(layer, "indexer", None)
@@ -63,6 +67,8 @@ def disable(model: nn.Module) -> None:
             module.config = config.stock
         if getattr(vars(module).get("expand_kv"), "func", None) is expand_lazily:
             del module.expand_kv
+        if (rope := rope_of(module)) and rope.forward.__func__ is rotate:
+            del rope.forward
         vars(module).pop("_xqa_report", None)
         if "_xqa_hook" in vars(module):
             vars(module).pop("_xqa_hook").remove()
