@@ -22,7 +22,7 @@ constexpr int kShortTokens = 256;        // of a head, whose start-up is worth s
 constexpr int kFetchBytes = 64 << 10;    // of keys, for each quad of rows
 constexpr int kCrowdedBytes = 16 << 10;  // of keys, where they are fetched into the L1 cache for few rows
 constexpr int kFewestTileTokens = 16;
-constexpr int kCachedBytes = 8 << 20;
+constexpr int kCachedBytes = 8 << 20, kPageBytes = 4096;
 
 int vectorBytes(const Problem& problem) {
   const Cache& cache = problem.cache;
@@ -44,18 +44,22 @@ int headsPerTask(const Problem& problem, const Task& task, int threads) {
 }
 
 // One row does less work on a line than it takes to fetch it ahead. That is wasted on a call that may well lie in the
-// last-level cache, and gains little where a head's tokens form one stream, which the processor follows by itself.
+// last-level cache, and gains little where each quarter of a tile fills a page, which the processor follows by itself.
 // Otherwise Zen 3 did best with a few lines at a time, and Emerald Rapids with whole chunks.
 Fetching fetchingFor(const Problem& problem, const Task& task) {
+#ifdef XQA_X86_KERNELS
+  const bool isAmd = __builtin_cpu_is("amd");
+#else
+  const bool isAmd = false;
+#endif
   const double bytes = 2.0 * vectorBytes(problem) * task.tokens.size() * problem.kvHeads * problem.batch;
   const bool isSmall = bytes <= kCachedBytes && !problem.batchInvariant;  // the tile, and so the bits, follow from it
-  if (task.rows == 1 && isSmall && !headsSideBySide(problem) && !listsTokens(problem)) {
-    return problem.cache.addressing == Addressing::kLinear ? Fetching::kNone : Fetching::kByChunks;
-  }
-#ifdef XQA_X86_KERNELS
-  if (__builtin_cpu_is("amd")) return Fetching::kByLines;
-#endif
-  return Fetching::kByChunks;
+  const Addressing addressing = problem.cache.addressing;
+  const bool streams = (addressing == Addressing::kLinear || (addressing == Addressing::kPaged && isAmd)) &&
+                       kTileTokens / kQuad * vectorBytes(problem) >= kPageBytes;
+  if (task.rows == 1 && isSmall && streams && !headsSideBySide(problem) && !listsTokens(problem))
+    return Fetching::kNone;
+  return isAmd ? Fetching::kByLines : Fetching::kByChunks;
 }
 
 // Adds a task for each band of heads.

@@ -59,12 +59,12 @@ struct Loops {
       loops.table = Reader::table(scaleType);
       if constexpr (kMostQuads > 0) {
         loops.score = P::template score<kQuad>;
-        loops.weigh = P::template weigh<kQuad>;
+        loops.weigh = P::weighQuads;
       }
       if constexpr (kMostQuads > 0 && kScaling != Scaling::kFloats) {
         loops.forOneRow = rows == 1;
         if (loops.forOneRow) loops.score = P::template score<1>;
-        if (loops.forOneRow) loops.weigh = P::template weigh<1>;
+        if (loops.forOneRow) loops.weigh = P::weighLoneRow;
       }
       loops.stageKeys = P::stageKeys;
       loops.stageValues = P::stageValues;

@@ -60,9 +60,9 @@ class ManyRows {
       for (unsigned channel = stretch.first; channel < stretch.end; channel += kSlab * kLanes) {
         const float* slab = staged + (channel - stretch.first);
         if (stretch.end - channel >= kSlab * kLanes) {
-          P::template weigh<kQuad, kSlab>(StagedValues<kSlab>{slab}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kSlab>(StagedValues<kSlab>{slab}, stretch, channel, quad, to, prefetcher);
         } else {
-          P::template weigh<kQuad, 2>(StagedValues<2>{slab}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<2>(StagedValues<2>{slab}, stretch, channel, quad, to, prefetcher);
         }
       }
     }

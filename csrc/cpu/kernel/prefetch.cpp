@@ -91,7 +91,7 @@ Prefetcher prefetcherFor(const Problem& problem, const Task& task, const Tile& t
   // A core can wait for twice as many lines on behalf of its L2 cache as of its L1, but more of them go missing. So L1
   // is the better where arithmetic leaves it time. Longer vectors mean longer bursts, and need more.
   const bool intoL1 = work * lanes >= list.count * kLanesPerChannelForL1 * greater(problem.dim, 128);
-  for (; (list.count & (byLines ? 1 : Prefetcher::kStreams - 1)) != 0; ++list.count) {
+  for (; (list.count & ((byLines ? Prefetcher::kLineStreams : Prefetcher::kStreams) - 1)) != 0; ++list.count) {
     list.chunks[list.count] = list.chunks[list.count - 1];
   }
   // Scattered tokens lie on many pages. Looking one up stalls the arithmetic, and several at once take little longer.

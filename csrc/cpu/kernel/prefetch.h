@@ -14,16 +14,16 @@ constexpr int kIntoL1 = 3, kIntoL2 = 2;
 // several parts of the list at once: memory answers a few streams sooner than one.
 class Prefetcher {
  public:
-  // A line from each of two streams of short chunks, or else a long chunk from the next of eight streams.
+  // A line from each of four streams of short chunks, or else a long chunk from the next of eight streams.
   enum class Burst : uint8_t { kLines, kIntoL1, kIntoL2 };
-  static constexpr int kShortChunk = 2 * kCacheLine, kLongChunk = 4 * kCacheLine, kStreams = 8;
+  static constexpr int kShortChunk = 2 * kCacheLine, kLongChunk = 4 * kCacheLine, kLineStreams = 4, kStreams = 8;
 
   // `count` is a multiple of the streams. A unit of work is one vector multiplication.
   XQA_INLINE Prefetcher(const uintptr_t* chunks, unsigned count, Burst burst, Int64 work)
       : next_(chunks),
         end_(chunks + count),
-        length_(burst == Burst::kLines ? count / 2 : count / kStreams),
-        bursts_(count),
+        length_(burst == Burst::kLines ? count / kLineStreams : count / kStreams),
+        bursts_(burst == Burst::kLines ? 2 * length_ : count),
         price_((work << kShift) / greater<Int64>(bursts_, 1)),
         credit_(count == 0 ? kNever : -price_),
         burst_(burst) {}
@@ -42,8 +42,9 @@ class Prefetcher {
   XQA_INLINE void fetchLines() {
     do {
       const Int64 line = bursts_ & 1;
-      __builtin_prefetch(reinterpret_cast<const char*>(next_[0]) + line * kCacheLine, 0, kIntoL1);
-      __builtin_prefetch(reinterpret_cast<const char*>(next_[length_]) + line * kCacheLine, 0, kIntoL1);
+      for (int stream = 0; stream < kLineStreams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const char*>(next_[stream * length_]) + line * kCacheLine, 0, kIntoL1);
+      }
       next_ += line;
     } while (payForBurst());
   }

@@ -71,22 +71,33 @@ struct Products {
     }
   }
 
-  // Adds kVectors * kLanes channels for a quad's first kRows rows. `values(token, vectors)` loads them for the tokens
-  // of one word.
-  template <int kRows, int kVectors, typename Values>
+  static XQA_INLINE const char* weightsOf(const char* quad, uint64_t token) {
+    return quad + (token / kWeightSpan * kWeightSpan * kQuad + token % kWeightSpan) * kOperandBytes;
+  }
+
+  template <int kVectors>
+  static XQA_INLINE void addToRow(float* out, const float* decay, const Floats (&sums)[kVectors]) {
+    const Floats factor = Math::splat(decay);
+    XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      store(out + vector * kLanes, Math::fma(load<Floats>(out + vector * kLanes), factor, sums[vector]));
+    }
+  }
+
+  // Adds kVectors * kLanes channels for a quad. `values(token, vectors)` loads them for the tokens of one word.
+  template <int kVectors, typename Values>
   static XQA_INLINE void weigh(const Values& values, const Stretch& stretch, unsigned channel, int quad, const Sums& to,
                                Prefetcher& prefetcher) {
     const char* weights = to.weights + quad * kQuadScores * kOperandBytes;
-    Floats sums[kRows][kVectors] = {};
+    Floats sums[kQuad][kVectors] = {};
     for (Int64 block = 0; block < stretch.tokens; block += kBlockTokens) {
       prefetcher.advance(kBlockTokens / kPerWord * kQuad * kVectors);
       XQA_UNROLL for (int token = 0; token < kBlockTokens; token += kPerWord) {
         Floats vectors[kVectors];
         values(block + token, vectors);
-        const Int64 first = (block + token / kWeightSpan * kWeightSpan) * kQuad + token % kWeightSpan;
-        XQA_UNROLL for (int row = 0; row < kRows; ++row) {
+        const char* ofToken = weightsOf(weights + block * kQuad * kOperandBytes, token);
+        XQA_UNROLL for (int row = 0; row < kQuad; ++row) {
           XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            sums[row][vector] = addWeighted(weights + first * kOperandBytes, row, vectors[vector], sums[row][vector]);
+            sums[row][vector] = addWeighted(ofToken, row, vectors[vector], sums[row][vector]);
           }
         }
       }
@@ -94,12 +105,7 @@ struct Products {
     float* out = to.out + quad * kQuad * to.stride + channel;
     const Int64 stride = to.stride;
     const float* decay = to.decay + quad * kLanes;
-    XQA_UNROLL for (int row = 0; row < kRows; ++row, out += stride) {
-      const Floats factor = Math::splat(decay + row * kSpan);
-      XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        store(out + vector * kLanes, Math::fma(load<Floats>(out + vector * kLanes), factor, sums[row][vector]));
-      }
-    }
+    XQA_UNROLL for (int row = 0; row < kQuad; ++row) addToRow(out + row * stride, decay + row * kSpan, sums[row]);
   }
 };
 
@@ -123,20 +129,23 @@ struct ProductsOf : Products<Math> {
   }
 
   // For a tile's keys and one quad. A whole vector of a key meets four of the queries', in the `j`-th of which
-  // span `s` is that of row `s ^ j`. A row that is alone needs one, and its scores fill the quad.
+  // span `s` is that of row `s ^ j`. A row that is alone needs one, and its scores fill the quad. It waits for memory,
+  // which answers a few streams sooner than one, so it takes a token from each quarter of the tile.
   template <int kRows>
   static void score(const Stretch& shared, const float* queries, const Scores& to, Prefetcher& prefetcher) {
     constexpr int kTokens = kRows == 1 ? kQuad : P::kSums / kQuad;
     const Stretch stretch = shared;
+    const Int64 apart = kRows == 1 ? stretch.tokens / kTokens : 1;
     Floats spans[kTileTokens];
 #pragma GCC unroll 1
-    for (Int64 first = 0; first < stretch.tokens; first += kTokens) {
+    for (Int64 first = 0; first < (kRows == 1 ? apart : stretch.tokens); first += kRows == 1 ? 1 : kTokens) {
       prefetcher.advance((stretch.end - stretch.first) / kVectorChannels * kTokens * kQuad);
       std::conditional_t<Reader::kIntegers, typename Math::Ints, Floats> sums[kTokens][kRows] = {};
       Int64 number = stretch.first / kChannels;
       do {
         Floats keys[kTokens][kVectors];
-        XQA_UNROLL for (int token = 0; token < kTokens; ++token) read(stretch, first + token, number, keys[token]);
+        XQA_UNROLL for (int token = 0; token < kTokens; ++token)
+            read(stretch, first + token * apart, number, keys[token]);
         XQA_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
           XQA_UNROLL for (int row = 0; row < kRows; ++row) {
             const float* from = queries + ((number * kVectors + vector) * kRows + row) * kLanes;
@@ -153,7 +162,7 @@ struct ProductsOf : Products<Math> {
         if constexpr (Reader::kIntegers) {
           spans[first + token] = Reader::gatherRows(sums[token], queries);
         } else {
-          spans[first + token] = kRows == 1 ? sums[token][0] : P::V::template gatherRows<kRows>(sums[token]);
+          spans[first + token * apart] = kRows == 1 ? sums[token][0] : P::V::template gatherRows<kRows>(sums[token]);
         }
       }
     }
@@ -195,22 +204,49 @@ struct ProductsOf : Products<Math> {
     }
   };
 
-  template <int kRows>
-  static void weigh(const Stretch& shared, const Sums& to, Prefetcher& prefetcher) {
-    constexpr int kLeast = kChannels / kLanes, kMost = lesser(P::kSums / kRows, kChannelStep / kLanes);
+  static void weighQuads(const Stretch& shared, const Sums& to, Prefetcher& prefetcher) {
+    constexpr int kLeast = kChannels / kLanes, kMost = lesser(P::kSums / kQuad, kChannelStep / kLanes);
     const Stretch stretch = shared;
     for (unsigned channel = stretch.first; channel < stretch.end;) {
       const bool most = kLeast == kMost || stretch.end - channel >= kMost * kLanes;
       const Int64 number = channel / kChannels;
       for (int quad = 0; quad < to.quads; ++quad) {
         if (most) {
-          P::template weigh<kRows, kMost>(Values<kMost>{stretch, number}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kMost>(Values<kMost>{stretch, number}, stretch, channel, quad, to, prefetcher);
         } else {
-          P::template weigh<kRows, kLeast>(Values<kLeast>{stretch, number}, stretch, channel, quad, to, prefetcher);
+          P::template weigh<kLeast>(Values<kLeast>{stretch, number}, stretch, channel, quad, to, prefetcher);
         }
       }
       channel += (most ? kMost : kLeast) * kLanes;
     }
+  }
+
+  // Reads the tile's quarters side by side, as `score` does, and each from end to end. So the sums lie in memory.
+  static void weighLoneRow(const Stretch& shared, const Sums& to, Prefetcher& prefetcher) {
+    constexpr int kCount = kChannels / kLanes;
+    const Stretch stretch = shared;
+    const Int64 apart = stretch.tokens / kQuad, begin = stretch.first / kChannels, end = stretch.end / kChannels;
+    Floats sums[kMaxHeadDim / kChannels][kCount];
+    for (Int64 number = begin; number < end; ++number) XQA_UNROLL for (Floats& sum : sums[number]) sum = Floats{};
+    for (Int64 first = 0; first < apart; first += kPerWord) {
+      prefetcher.advance((end - begin) * kCount * kQuad * kQuad);
+      Floats weights[kQuad];
+      XQA_UNROLL for (int part = 0; part < kQuad; ++part) {
+        weights[part] = Math::splat(P::weightsOf(to.weights, first + part * apart));
+      }
+      for (Int64 number = begin; number < end; ++number) {
+        Floats added[kCount], vectors[kCount];
+        XQA_UNROLL for (int vector = 0; vector < kCount; ++vector) added[vector] = sums[number][vector];
+        XQA_UNROLL for (int part = 0; part < kQuad; ++part) {
+          Values<kCount>{stretch, number}(first + part * apart, vectors);
+          XQA_UNROLL for (int vector = 0; vector < kCount; ++vector) {
+            added[vector] = Math::multiplyAdd(weights[part], vectors[vector], added[vector]);
+          }
+        }
+        XQA_UNROLL for (int vector = 0; vector < kCount; ++vector) sums[number][vector] = added[vector];
+      }
+    }
+    for (Int64 number = begin; number < end; ++number) P::addToRow(to.out + number * kChannels, to.decay, sums[number]);
   }
 
   // Widens up to kChannelStep channels of every token: few enough to stay in the L1 cache.
