@@ -29,8 +29,8 @@ def test_a_list_has_the_first_and_the_newest_and_no_token_twice(budget, by_mask)
     ends = LENGTHS[:, None] - torch.tensor([2, 1, 0])
     seen = (STARTS[:, None, None] <= tokens) & (tokens < ends[..., None])
     options = {"mask": seen[:, :, None], "causal": False} if by_mask else {"seq_starts": STARTS}
-    summaries = xqa.summarize_keys(keys[:, :, : 400 - budget // 8])
-    listed = xqa.choose_tokens(q, summaries, torch.full((3,), 400) if by_mask else LENGTHS, budget, **options)
+    summaries = xqa.summarize_keys(keys[:, :, : 400 - budget // 8], budget)
+    listed = xqa.choose_tokens(q, summaries, torch.full((3,), 400) if by_mask else LENGTHS, **options)
     assert listed.shape == (3, 3, 2, budget)
 
     counts = (listed[..., None] == tokens).sum(dim=3) * seen[:, :, None]
@@ -47,7 +47,7 @@ def test_each_head_of_a_group_gets_the_token_that_it_wants():
     wanted = torch.tensor([[100, 777], [1203, 1500]])
     for head, token in enumerate(wanted.flatten()):
         keys[0, head // 2, token, 1:] = 6 * q[0, head, 1:]
-    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([2000]), 100)
+    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys, 100), torch.tensor([2000]))
     assert (listed[0, :, None] == wanted[..., None]).any(dim=2).all()
 
 
@@ -58,31 +58,53 @@ def test_a_block_is_chosen_for_one_key_that_its_neighbour_cancels():
     pairs[0, 0, 200] = 4 * q[0, 0]
     keys[:, :, 2::6] += pairs
     keys[:, :, 3::6] -= pairs
-    assert 1202 in xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([3000]), 48)
+    assert 1202 in xqa.choose_tokens(q, xqa.summarize_keys(keys, 48), torch.tensor([3000]))
+
+
+@pytest.mark.parametrize("budget", [768, 1600])
+def test_a_rare_key_is_found_among_common_ones_that_differ_more(budget):
+    """As a pass key's digits are among words."""
+    q, words, wanted = torch.randn(1, 1, 64), 2 * torch.randn(20, 64), torch.arange(300, 11_000, 531)
+    keys = (words[torch.randint(20, (12_000,))] + 0.1 * torch.randn(12_000, 64))[None, None]
+    keys[0, 0, wanted] = q[0, 0]
+    assert torch.isin(wanted, xqa.choose_tokens(q, xqa.summarize_keys(keys, budget), torch.tensor([12_000]))).all()
+
+
+@pytest.mark.parametrize("budget", [24, 47, 48, 100, 768, 1536, 1543])
+def test_summaries_that_lag_by_a_window_give_the_same_list(budget):
+    q, keys = torch.randn(1, 2, 16), torch.randn(1, 1, 2600, 16)
+    whole = xqa.summarize_keys(keys, budget)
+    for length in range(whole.tokens - 9, whole.tokens + 9):
+        lagging = whole.select(slice(None), length - 1)
+        assert length - lagging.tokens <= whole.window
+        listed, expected = (xqa.choose_tokens(q, each, torch.tensor([length])) for each in (lagging, whole))
+        assert torch.equal(listed.sort().values, expected.sort().values)
 
 
 def test_summaries_grow_and_shrink_as_their_keys_do():
     keys, rows = torch.randn(2, 2, 100, 16), torch.tensor([1, 1, 0])
-    whole, begun = xqa.summarize_keys(keys), xqa.summarize_keys(keys[:, :, :40])
-    torch.testing.assert_close(xqa.summarize_keys(keys[:, :, begun.tokens :], begun), whole)
-    torch.testing.assert_close(whole.select(rows, 40), xqa.summarize_keys(keys[rows, :, :40]))
+    whole, begun = xqa.summarize_keys(keys, 100), xqa.summarize_keys(keys[:, :, :40], 100)
+    torch.testing.assert_close(xqa.summarize_keys(keys[:, :, begun.tokens :], 100, begun), whole)
+    torch.testing.assert_close(whole.select(rows, 40), xqa.summarize_keys(keys[rows, :, :40], 100))
     assert whole.select(rows, 1000).tokens == whole.tokens == 96
-    assert whole.select(rows, -5).tokens == xqa.summarize_keys(keys[:, :, :5]).tokens == 0
-    with pytest.raises(ValueError, match="cannot extend"):
-        xqa.summarize_keys(keys[:1], begun)
+    assert whole.select(rows, -5).tokens == xqa.summarize_keys(keys[:, :, :5], 100).tokens == 0
+    torch.testing.assert_close(xqa.summarize_keys(keys, 100, xqa.summarize_keys(keys[:, :, :5], 100)), whole)
+    for other in (keys[:1], 100), (keys, 200):
+        with pytest.raises(ValueError, match="cannot extend"):
+            xqa.summarize_keys(*other, begun)
 
 
 def test_a_long_prompt_is_summarised_as_its_pieces_are():
     keys, grown = torch.randn(1, 2, 1800, 16), None
-    for piece in keys.split(300, dim=2):
-        grown = xqa.summarize_keys(piece, grown)
-    torch.testing.assert_close(xqa.summarize_keys(keys), grown)
+    for piece in keys.split(320, dim=2):
+        grown = xqa.summarize_keys(piece, 200, grown)
+    torch.testing.assert_close(xqa.summarize_keys(keys, 200), grown)
 
 
 def test_lengths_and_starts_may_be_unsigned():
-    q, summaries = torch.randn(3, 4, 16), xqa.summarize_keys(torch.randn(3, 2, 400, 16))
+    q, summaries = torch.randn(3, 4, 16), xqa.summarize_keys(torch.randn(3, 2, 400, 16), 48)
     signed, unsigned = (
-        xqa.choose_tokens(q, summaries, LENGTHS.to(dtype), 48, seq_starts=STARTS.to(dtype))
+        xqa.choose_tokens(q, summaries, LENGTHS.to(dtype), seq_starts=STARTS.to(dtype))
         for dtype in (torch.int64, torch.uint32)
     )
     assert torch.equal(signed, unsigned)
@@ -95,25 +117,29 @@ def test_padding_may_hold_anything(padding, shared):
     keys[0, 0, wanted] += 4 * q[0, 0]
     keys += shared * torch.randn(16)
     keys[:, :, :50], keys[:, :, 800:] = padding, torch.inf
-    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys), torch.tensor([800]), 60, seq_starts=torch.tensor([50]))
+    listed = xqa.choose_tokens(q, xqa.summarize_keys(keys, 60), torch.tensor([800]), seq_starts=torch.tensor([50]))
     assert torch.isin(wanted, listed).all()
     assert len(listed[(listed >= 50) & (listed < 800)].unique()) >= 50
 
 
 @pytest.mark.parametrize("impl", ["cpu", "torch"])
 def test_a_mask_that_shows_few_tokens_far_apart_gets_them_all(impl):
-    q, summaries = torch.randn(1, 2, 16), xqa.summarize_keys(torch.randn(1, 1, 3000, 16))
+    q, summaries = torch.randn(1, 2, 16), xqa.summarize_keys(torch.randn(1, 1, 3000, 16), 200)
     for middle in range(1000, 1024, 6):
         shown = torch.tensor([3, middle, 2999])
         mask = torch.isin(torch.arange(3000), shown)[None, None]
-        assert torch.isin(shown, xqa.choose_tokens(q, summaries, torch.tensor([3000]), 200, mask=mask, impl=impl)).all()
+        assert torch.isin(shown, xqa.choose_tokens(q, summaries, torch.tensor([3000]), mask=mask, impl=impl)).all()
+
+
+@pytest.mark.parametrize("budget", [1, 8.0])
+def test_wrong_budgets(budget):
+    with pytest.raises(ValueError, match=r"^budget "):
+        xqa.summarize_keys(torch.zeros(1, 1, 32, 8), budget)
 
 
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"budget": 1},
-        {"budget": 8.0},
         {"q": torch.zeros(2, 1, 8)},
         {"q": torch.zeros(1, 1, 16)},
         {"mask": torch.zeros(1, 32)},
@@ -122,8 +148,8 @@ def test_a_mask_that_shows_few_tokens_far_apart_gets_them_all(impl):
     ids=list,
 )
 def test_wrong_arguments(wrong):
-    summaries = xqa.summarize_keys(torch.zeros(1, 1, 32, 8))
-    right = {"q": torch.zeros(1, 1, 8), "summaries": summaries, "seq_lens": torch.tensor([32]), "budget": 8}
+    summaries = xqa.summarize_keys(torch.zeros(1, 1, 32, 8), 8)
+    right = {"q": torch.zeros(1, 1, 8), "summaries": summaries, "seq_lens": torch.tensor([32])}
     with pytest.raises(TypeError if "summaries" in wrong else ValueError, match=f"^{next(iter(wrong))} "):
         xqa.choose_tokens(**right | wrong)
 

@@ -16,13 +16,13 @@ TOPK_PASSES = 5  # allows for a radix select that reads float32 once for each by
 
 
 def summaries_of(length):
-    one_head = xqa.summarize_keys(torch.randn(1, 1, length, 128))
-    return xqa.KeySummaries(*(part.repeat_interleave(LLAMA["kv_heads"], 1) for part in one_head[:3]), one_head.tokens)
+    one_head = xqa.summarize_keys(torch.randn(1, 1, length, 128), length // 8)
+    return xqa.KeySummaries(*(part.repeat_interleave(LLAMA["kv_heads"], 1) for part in one_head[:4]), one_head.budget)
 
 
 def budgeted_attention(q, kv, seq_lens, impl):
     length = int(seq_lens)
-    listed = xqa.choose_tokens(q, summaries_of(length), seq_lens, length // 8, impl=impl)
+    listed = xqa.choose_tokens(q, summaries_of(length), seq_lens, impl=impl)
     return xqa.decode_attention(q, kv, seq_lens, token_indices=listed, impl=impl)
 
 
@@ -43,7 +43,7 @@ def shares(length):
     parts = [(each["kernel"], each["global_read_bytes"] + each["global_write_bytes"]) for each in counts.launches]
     q, summaries = torch.randn(1, LLAMA["heads"], 128, dtype=torch.bfloat16), summaries_of(length)
     with TorchBytes() as operators:
-        xqa.choose_tokens(q, summaries, torch.tensor([length], dtype=torch.int32), length // 8)
+        xqa.choose_tokens(q, summaries, torch.tensor([length], dtype=torch.int32))
     return [(name, moved / counts.kv_bytes) for name, moved in [*parts, ("torch, by arithmetic", operators.total)]]
 
 

@@ -102,4 +102,4 @@ class Stored:
             store.missed_budget = False
         q = q if qv is None else torch.cat([qv, q] if parts[0] == "v" else [q, qv], dim=3)
         shown = {name: options[name] for name in ("seq_starts", "mask", "causal", "scale", "impl") if name in options}
-        return xqa.choose_tokens(q, store.summaries_up_to(self.end, self.budget), seq_lens, self.budget, **shown)
+        return xqa.choose_tokens(q, store.summaries_up_to(self.end, self.budget), seq_lens, **shown)
