@@ -90,3 +90,9 @@ def test_a_kernel_that_is_already_there_stays():
     for switch in enable, disable:
         switch(model)
         assert first_rope(model).forward is kernel
+
+
+def test_a_mapped_call_goes_the_long_way(model):
+    q, k, cos, sin = arguments_of(batch=5)
+    mapped = torch.vmap(first_rope(model), (0, 0, None, None))(q[None], k[None], cos, sin)
+    assert all(map(torch.equal, mapped, (x[None] for x in apply_rotary_pos_emb(q, k, cos, sin))))

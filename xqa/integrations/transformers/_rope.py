@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xqa._torch.private import outside_tracing
+from xqa._torch.private import are_ops_transformed, outside_tracing
 
 
 def rope_of(layer: Any) -> Any:
@@ -19,7 +19,7 @@ def rotate(rope: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any
     stock: Any = type(rope)
     if torch.compiler.is_compiling():
         return stock.forward(None, q, k, cos, sin, *args, **kwargs)  # given `rope`, it would come back here
-    if type(q) is Tensor and q.is_cpu and not (args or kwargs or torch.is_grad_enabled() or torch.jit.is_tracing()):
+    if type(q) is Tensor and q.is_cpu and not (args or kwargs or torch.is_grad_enabled() or are_ops_transformed()):
         helper = getattr(sys.modules.get(stock.__module__), "rotate_half", None)  # which a program may replace
         if plan := _plan(stock, helper, sin.dtype, q.shape, k.shape, cos.shape, sin.shape):
             return _rotated(q, k, cos, sin, *plan)
