@@ -10,7 +10,7 @@ from xqa._formats import Encoded, KVFormat
 from xqa._options import Impl
 
 _LONGEST_WINDOW = 256  # longer ones lost single tokens that a head wants
-_PART = 1024  # tokens that a CPU summarises at once, so that their distances stay small
+_PART = 1 << 21  # floats that a CPU works on at once while it summarises; a GPU takes more
 _SAMPLE = 64  # points that tell how large a head's logits run
 
 
@@ -56,8 +56,9 @@ def summarize_keys(keys: Tensor, budget: int, earlier: KeySummaries | None = Non
         found = f"{[*earlier.points.shape]} for {earlier.budget}"
         raise ValueError(f"keys {[*keys.shape]} for a budget of {budget} cannot extend earlier summaries of {found}")
     window, count, block = _sizes(budget)
-    windows = keys[:, :, : keys.shape[2] // window * window].unflatten(2, (keys.shape[2] // window, window))
-    step = _PART * (1 if keys.is_cpu else 8) // window
+    windows = keys.detach()[:, :, : keys.shape[2] // window * window].unflatten(2, (keys.shape[2] // window, window))
+    floats = keys.shape[0] * keys.shape[1] * window * (window + keys.shape[3])  # of a window: distances and keys
+    step = _PART * (1 if keys.is_cpu else 16) // max(floats, 1) + 1
     parts = [windows] if torch.compiler.is_compiling() else windows.split(step, dim=2)
     if earlier is None or not earlier.tokens:
         means = [part.unflatten(3, (window // 8, 8)).mean(dim=4, dtype=torch.float32) for part in parts]

@@ -95,7 +95,7 @@ def test_summaries_grow_and_shrink_as_their_keys_do():
 
 
 def test_a_long_prompt_is_summarised_as_its_pieces_are():
-    keys, grown = torch.randn(1, 2, 1800, 16), None
+    keys, grown = torch.randn(4, 8, 1800, 16), None
     for piece in keys.split(320, dim=2):
         grown = xqa.summarize_keys(piece, 200, grown)
     torch.testing.assert_close(xqa.summarize_keys(keys, 200), grown)
@@ -120,6 +120,18 @@ def test_padding_may_hold_anything(padding, shared):
     listed = xqa.choose_tokens(q, xqa.summarize_keys(keys, 60), torch.tensor([800]), seq_starts=torch.tensor([50]))
     assert torch.isin(wanted, listed).all()
     assert len(listed[(listed >= 50) & (listed < 800)].unique()) >= 50
+
+
+def test_wild_padding_that_takes_all_of_a_windows_clusters_spoils_no_other_window():
+    q, keys = torch.randn(1, 2, 32), torch.randn(1, 1, 9000, 32)
+    wanted = torch.arange(260, 8000, 501)
+    keys[0, 0, wanted] += 3 * q[0, 0]
+    keys[:, :, :200], keys[:, :, 8600:] = 1e9 * torch.randn(200, 32), 1e9 * torch.randn(400, 32)
+    summaries, ends = (
+        xqa.summarize_keys(keys, 1600),
+        {"seq_lens": torch.tensor([8600]), "seq_starts": torch.tensor([200])},
+    )
+    assert torch.isin(wanted, xqa.choose_tokens(q, summaries, **ends)).all()
 
 
 @pytest.mark.parametrize("impl", ["cpu", "torch"])
