@@ -70,7 +70,7 @@ def attend_to_packed(
 
     def attend(q: Tensor, k: Encoded, v: Encoded, **more: Any) -> tuple[Tensor, Tensor]:
         kv = KVFormat.cache(k, v, table, layout="NHD", single_use=True)
-        return xqa.decode_attention(q, kv, lengths, return_lse=True, **options | more)
+        return xqa.decode_attention(q, kv, lengths, **options | more | {"return_lse": True})
 
     if keys.rotary is None:
         return attend(q, narrow, narrow)
@@ -78,7 +78,7 @@ def attend_to_packed(
     if edge == value_dim:
         return attend(q[..., edge:], wide, narrow, qv=q[..., :edge])
     # The values are of two types, and a call's are of one. Each part takes a turn as values, the other as keys.
-    out = q.new_empty(q.shape) if options["out"] is None else options["out"]
+    out = q.new_empty(q.shape) if options.get("out") is None else options["out"]
     attend(q[..., :edge], narrow, wide, qv=q[..., edge:], out=out[..., edge:])
     return out, attend(q[..., edge:], wide, narrow, qv=q[..., :edge], out=out[..., :edge])[1]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import xqa
-from xqa.compat._arguments import integer, shape_of, widened
+from xqa.compat._arguments import Options, integer, shape_of, widened
 from xqa.compat._latent import attend_to_packed, shortened, whole_pool
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
@@ -69,30 +69,30 @@ def flash_mla_with_kvcache(
     if not 0 < value_dim <= dim:
         raise ValueError(f"head_dim_v must be from 1 to the dim of q, {dim}, got {value_dim}")
 
-    def attend(name: str, cache: Tensor, places: Tensor | None, out: Tensor | None) -> tuple[Tensor, Tensor]:
+    def attend(name: str, cache: Tensor, places: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
         size = shape_of(name, cache, "blocks", "block_size", "kv_heads", "dim")[3]
         table, lengths = (block_table, cache_seqlens) if places is None else whole_pool(name, cache, batch)
-        is_causal = places is None and bool(causal or q_len == 1)
-        options: dict[str, Any] = {"scale": softmax_scale, "causal": is_causal, "token_indices": places, "out": out}
-        options["flash_lse"] = out is None
+        options["scale"] = softmax_scale
+        if places is not None or not (causal or q_len == 1):
+            options |= {"causal": False, "token_indices": places}
         if is_fp8_kvcache:
             return attend_to_packed(name, q, cache, cache_format, value_dim, table, lengths, **options)
         if size != dim or cache_format is not None:
             raise ValueError(f"without is_fp8_kvcache, {name} must have the dim of q and no cache_format, got {size}")
         kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", single_use=True)
-        return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
+        return xqa.decode_attention(q, kv, lengths, **options)
 
     places = None if indices is None else shortened("topk_length", indices, topk_length, batch)
     if extra_k_cache is None and attn_sink is None:
-        return attend("k_cache", k_cache, places, None)
+        return attend("k_cache", k_cache, places, {"flash_lse": True})
 
     # Each cache and the sink is a part of one softmax. The parts are not rounded before they are merged.
     parts = 1 + (extra_k_cache is not None) + (attn_sink is not None)
     outs = q.new_zeros((parts, batch, q_len, heads, value_dim), dtype=torch.float32)
-    lses = [attend("k_cache", k_cache, places, outs[0])[1]]
+    lses = [attend("k_cache", k_cache, places, {"out": outs[0], "return_lse": True})[1]]
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         extra = shortened("extra_topk_length", extra_indices_in_kvcache, extra_topk_length, batch)
-        lses.append(attend("extra_k_cache", extra_k_cache, extra, outs[1])[1])
+        lses.append(attend("extra_k_cache", extra_k_cache, extra, {"out": outs[1], "return_lse": True})[1])
     lse = torch.stack(lses).logsumexp(dim=0)  # FlashMLA leaves the sink out of it
     if attn_sink is not None:
         lses.append(attn_sink.float().clamp(max=torch.finfo(torch.float32).max).expand_as(lse))  # +inf means empty
