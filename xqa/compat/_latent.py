@@ -70,7 +70,7 @@ def attend_to_packed(
 
     def attend(q: Tensor, k: Encoded, v: Encoded, **more: Any) -> tuple[Tensor, Tensor]:
         kv = KVFormat.cache(k, v, table, layout="NHD", single_use=True)
-        return xqa.decode_attention(q, kv, lengths, **options | more | {"return_lse": True})
+        return xqa.decode_attention(q, kv, lengths, return_lse=True, **options | more)
 
     if keys.rotary is None:
         return attend(q, narrow, narrow)

@@ -80,7 +80,7 @@ def flash_mla_with_kvcache(
         if size != dim or cache_format is not None:
             raise ValueError(f"without is_fp8_kvcache, {name} must have the dim of q and no cache_format, got {size}")
         kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", single_use=True)
-        return xqa.decode_attention(q, kv, lengths, **options)
+        return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
 
     places = None if indices is None else shortened("topk_length", indices, topk_length, batch)
     if extra_k_cache is None and attn_sink is None:
@@ -89,10 +89,10 @@ def flash_mla_with_kvcache(
     # Each cache and the sink is a part of one softmax. The parts are not rounded before they are merged.
     parts = 1 + (extra_k_cache is not None) + (attn_sink is not None)
     outs = q.new_zeros((parts, batch, q_len, heads, value_dim), dtype=torch.float32)
-    lses = [attend("k_cache", k_cache, places, {"out": outs[0], "return_lse": True})[1]]
+    lses = [attend("k_cache", k_cache, places, {"out": outs[0]})[1]]
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         extra = shortened("extra_topk_length", extra_indices_in_kvcache, extra_topk_length, batch)
-        lses.append(attend("extra_k_cache", extra_k_cache, extra, {"out": outs[1], "return_lse": True})[1])
+        lses.append(attend("extra_k_cache", extra_k_cache, extra, {"out": outs[1]})[1])
     lse = torch.stack(lses).logsumexp(dim=0)  # FlashMLA leaves the sink out of it
     if attn_sink is not None:
         lses.append(attn_sink.float().clamp(max=torch.finfo(torch.float32).max).expand_as(lse))  # +inf means empty
