@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, channels_of
 from xqa._dispatch.execute import executor
 from xqa._torch.inductor import WIDTH_RANK, from_bytes
-from xqa._torch.private import empty_strided_on_cpu, is_in_forward_mode, run_below_autograd
+from xqa._torch.private import below_autograd, empty_strided_on_cpu, is_in_forward_mode
 
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
 _WRITE = "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor? v, Tensor? seq_lens, str layout"
@@ -54,7 +54,7 @@ class _Op:
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.xqa, name).default
         _library.impl(name, self._run, "CompositeExplicitAutograd")
-        _library.impl(name, self._run_under_autograd, "Autograd", with_keyset=True)
+        _library.impl(name, self._run_under_autograd, "Autograd")
         torch.library.register_fake(self.overload, self._fake, lib=_library)
 
     def __call__(self, call: Call, **options: bool) -> Any:
@@ -110,7 +110,7 @@ class _Op:
         executor.run(call, return_lse)
         return self._results(call)
 
-    def _run_under_autograd(self, keys: Any, *arguments: Any, **options: Any) -> Any:
+    def _run_under_autograd(self, *arguments: Any, **options: Any) -> Any:
         call = self._parse(arguments)
         if "cache_dtypes" not in options and executor.run_if_unobserved(call, options.get("return_lse", False)):
             return self._results(call)
@@ -121,7 +121,8 @@ class _Op:
             if self.returns == "nothing":
                 raise RuntimeError("xqa has no backward pass, so `out` does not go with inputs that require grad")
             return _InferenceOnly.apply(self.overload, options, *arguments)
-        results = run_below_autograd(self.overload, keys, *arguments, **options)
+        with below_autograd():
+            results = self.overload(*arguments, **options)
         executor.mark_written(call, call.get("out"))
         return results
 

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand for them in a trace
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
 empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 has_amx = torch.cpu._is_amx_tile_supported
 has_amx_for_fp16 = torch.cpu._is_amx_fp16_supported
@@ -62,11 +63,6 @@ def is_in_forward_mode() -> bool:
 def is_default_device_the_only_mode() -> bool:
     modes = _get_current_function_mode_stack() if _is_torch_function_mode_enabled() else []
     return len(modes) == 1 and type(modes[0]) is DeviceContext
-
-
-def run_below_autograd(op: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
 
 
 def current_raw_stream(device: int) -> int:
