@@ -79,8 +79,7 @@ def flash_mla_with_kvcache(
             return attend_to_packed(name, q, cache, cache_format, value_dim, table, lengths, **options)
         if size != dim or cache_format is not None:
             raise ValueError(f"without is_fp8_kvcache, {name} must have the dim of q and no cache_format, got {size}")
-        values = cache if value_dim == dim else cache[..., :value_dim]  # a view costs a third of a small call
-        kv = xqa.KVBlockArray(cache, values, table, layout="NHD", single_use=True)
+        kv = xqa.KVBlockArray(cache, cache[..., :value_dim], table, layout="NHD", single_use=True)
         return xqa.decode_attention(q, kv, lengths, return_lse=True, **options)
 
     places = None if indices is None else shortened("topk_length", indices, topk_length, batch)
