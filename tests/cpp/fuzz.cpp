@@ -211,7 +211,7 @@ class Case {
       const int64_t count = pick({0, 1, 9, 70});
       params_.tokenIndices = indices(chance(0.5) ? perToken({count}) : perToken({kvHeads_, count}), longest + 2, -2);
     }
-    if (chance(0.4)) params_.lse = tensor(DataType::kFloat32, perToken({heads_}));
+    if (chance(0.4)) drawLse();
     if (chance(0.3)) params_.seqStarts = indices({batch_}, longest / 2);
     if (chance(0.3)) params_.window = corrupt(between(1, 40));
     if (chance(0.2)) params_.sinkTokens = corrupt(between(0, 5));
@@ -229,6 +229,13 @@ class Case {
     params_.batchInvariant = chance(0.2);
   }
 
+  void drawLse() {
+    Shape shape = perToken({heads_});
+    params_.flashLse = chance(0.3);
+    if (params_.flashLse) std::swap(shape[shape.size() - 2], shape.back());
+    params_.lse = tensor(DataType::kFloat32, shape);
+  }
+
   void drawMask(int64_t longest) {
     Shape shape = perToken({heads_});
     for (int64_t& size : shape) size = chance(0.5) ? size : 1;
@@ -242,6 +249,7 @@ class Case {
 
   void askForScores(int64_t capacity) {
     params_.out = params_.lse = params_.sinks = params_.outScale.tensor = {};
+    params_.flashLse = false;
     params_.scores = filled(tensor(DataType::kFloat32, perToken({kvHeads_, capacity})), [](int64_t) { return -1; });
     (chance(0.5) ? params_.lse : params_.headWeights) = tensor(DataType::kFloat32, perToken({heads_}));
   }
