@@ -304,6 +304,12 @@ def test_a_latent_cache_that_the_graph_makes(scaled):
     torch.testing.assert_close(compiled(*arguments), two_steps(*arguments), rtol=0, atol=0)
 
 
+def test_values_of_too_many_axes_are_not_taken_for_a_slice_of_the_keys():
+    keys, values, new = *torch.zeros(2, 1, 1, 1, 8), torch.ones(1, 1, 8)
+    with pytest.raises(ValueError, match=r"^v has too many dimensions"):
+        torch.ops.xqa.append_kv(keys, values, new, new[None, None, None], torch.tensor([1]), "NHD")
+
+
 def test_a_graph_does_not_remember_that_two_inputs_overlapped():
     kv, new = xqa.KVLinearBuffer(torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 1, 4), layout="NHD"), torch.ones(2, 1, 1, 8)
     append = torch.compile(xqa.append_kv, backend="aot_eager", fullgraph=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from xqa._dispatch.call import E8M0
 from xqa._torch.private import base_of, buffer_of, has_storage, mark_static_address
 
-WIDTH_RANK = 6
+ONLY_A_WIDTH = (0, 0, 0, 0, 0)  # the other axes of a tensor that stands for its width
 _pools: WeakValueDictionary[tuple[int, int, torch.dtype], Tensor] = WeakValueDictionary()
 
 
@@ -94,7 +94,7 @@ def _unless_inside(values: Tensor, keys: Tensor) -> Tensor:
     """
     places = [(buffer_of(x), x.dtype, x.storage_offset(), x.shape[:-1], x.stride()) for x in (values, keys)]
     is_inside = values.dim() in (3, 4) and places[0] == places[1] and values.shape[-1] <= keys.shape[-1]
-    return values.new_empty(*[0] * (WIDTH_RANK - 1), values.shape[-1]) if is_inside else values
+    return values.new_empty(*ONLY_A_WIDTH, values.shape[-1]) if is_inside else values
 
 
 def _require_plain_views(written: list[Tensor]) -> None:

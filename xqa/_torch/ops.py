@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from xqa._dispatch.call import CACHE_FIELDS, DEFAULTS, FIELDS, Call, channels_of
 from xqa._dispatch.execute import executor
-from xqa._torch.inductor import WIDTH_RANK, from_bytes
+from xqa._torch.inductor import ONLY_A_WIDTH, from_bytes
 from xqa._torch.private import below_autograd, empty_strided_on_cpu, is_in_forward_mode
 
 _READ = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_lens, str layout"
@@ -73,7 +73,7 @@ class _Op:
         if self.returns == "scores":
             call["scores"] = None
         for values, keys in _KEYS_OF.items() if "k" in call else ():
-            if type(width := call.get(values)) is Tensor and width.dim() == WIDTH_RANK:  # a trace needs no more
+            if type(width := call.get(values)) is Tensor and width.shape[:-1] == ONLY_A_WIDTH:  # a trace needs no more
                 call[values] = call[keys][..., : width.shape[-1]]
         if cache_dtypes is not None:  # a graph has passed the cache's bytes
             named = zip(CACHE_FIELDS, cache_dtypes.split(","), strict=True)
