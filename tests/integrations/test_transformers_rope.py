@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 from types import MethodType
 
 import pytest
@@ -84,9 +85,27 @@ def test_another_formula_goes_the_long_way(model, monkeypatch):
     assert ops_of(first_rope(model), *arguments) == 10
 
 
-def test_a_kernel_that_is_already_there_stays():
+def declared(function):
+    """As a model of one's own may declare its RoPE."""
+    return type("Rope", (torch.nn.Module,), {"forward": lambda self, *args, **kwargs: function(*args, **kwargs)})()
+
+
+def test_a_formula_that_differs_only_for_mixed_dtypes_goes_the_long_way():
+    rope = declared(lambda q, *others: tuple(x.to(q.dtype) for x in apply_rotary_pos_emb(q, *others)))
+    arguments = arguments_of(dtype=torch.bfloat16, table_dtype=torch.float32)
+    torch.testing.assert_close(rotate(rope, *arguments), rope(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("more", [(), (1,)])
+def test_a_function_of_other_arguments_goes_the_long_way(more):
+    rope, (q, _, cos, sin) = declared(lambda x, cos, sin, axis=1: x * cos.unsqueeze(axis)), arguments_of()
+    assert torch.equal(rotate(rope, q, cos, sin, *more), q * cos)
+
+
+@pytest.mark.parametrize("bind", [MethodType, partial])
+def test_a_kernel_that_is_already_there_stays(bind):
     model = tiny()
-    first_rope(model).forward = kernel = MethodType(lambda rope, q, k, cos, sin: (q, k), first_rope(model))
+    first_rope(model).forward = kernel = bind(lambda rope, q, k, cos, sin: (q, k), first_rope(model))
     for switch in enable, disable:
         switch(model)
         assert first_rope(model).forward is kernel

@@ -15,15 +15,18 @@ def rope_of(layer: Any) -> Any:
     return vars(layer).get("_kernel_funcs", {}).get("rotary_pos_emb")
 
 
-def rotate(rope: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+def rotate(rope: Any, *args: Any, **kwargs: Any) -> Any:
     stock: Any = type(rope)
     if torch.compiler.is_compiling():
-        return stock.forward(None, q, k, cos, sin, *args, **kwargs)  # given `rope`, it would come back here
-    if type(q) is Tensor and q.is_cpu and not (args or kwargs or torch.is_grad_enabled() or are_ops_transformed()):
-        helper = getattr(sys.modules.get(stock.__module__), "rotate_half", None)  # which a program may replace
-        if plan := _plan(stock, helper, sin.dtype, q.shape, k.shape, cos.shape, sin.shape):
-            return _rotated(q, k, cos, sin, *plan)
-    return stock.forward(rope, q, k, cos, sin, *args, **kwargs)
+        return stock.forward(None, *args, **kwargs)  # given `rope`, it would come back here
+    if len(args) == 4 and not (kwargs or torch.is_grad_enabled() or are_ops_transformed()):
+        q, k, cos, sin = args
+        if type(q) is type(k) is type(cos) is type(sin) is Tensor and q.is_cpu:
+            helper = getattr(sys.modules.get(stock.__module__), "rotate_half", None)  # which a program may replace
+            dtypes = q.dtype, k.dtype, cos.dtype, sin.dtype
+            if plan := _plan(stock, helper, dtypes, q.shape, k.shape, cos.shape, sin.shape):
+                return _rotated(q, k, cos, sin, *plan)
+    return stock.forward(rope, *args, **kwargs)
 
 
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, signs: Tensor, *partners: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,14 +36,14 @@ def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, signs: Tensor, *par
 
 @lru_cache(maxsize=32)
 @outside_tracing()
-def _plan(stock: Any, helper: Any, dtype: torch.dtype, *shapes: torch.Size) -> tuple[Tensor, ...] | None:
+def _plan(stock: Any, helper: Any, dtypes: Any, *shapes: torch.Size) -> tuple[Tensor, ...] | None:
     """Each channel's sign and partner, if one token has all its channels turned and an example gives stock's bits."""
     q, k, cos, sin = shapes
     if not q[2:] == k[2:] == cos[1:] == (1, q[-1]) or cos != sin or q[-1] % 2:
         return None
     channels, numbers = torch.arange(q[-1]), torch.Generator().manual_seed(0)
     partners = channels.roll(q[-1] // 2)
-    signs, indices = (channels - partners).sign(), (partners.expand(q), partners.expand(k))
-    example: Any = [torch.randn(shape, generator=numbers, dtype=torch.bfloat16) for shape in shapes]
-    is_alike = all(map(torch.equal, _rotated(*example, signs, *indices), stock().forward(*example)))
-    return (signs.to(dtype), *indices) if is_alike else None
+    plan = (channels - partners).sign().to(dtypes[3]), partners.expand(q), partners.expand(k)
+    example: Any = [torch.randn(size, generator=numbers).to(dtype) for size, dtype in zip(shapes, dtypes, strict=True)]
+    results = zip(_rotated(*example, *plan), stock().forward(*example), strict=True)
+    return plan if all(ours.dtype == its.dtype and torch.equal(ours, its) for ours, its in results) else None

@@ -67,7 +67,7 @@ def disable(model: nn.Module) -> None:
             module.config = config.stock
         if getattr(vars(module).get("expand_kv"), "func", None) is expand_lazily:
             del module.expand_kv
-        if (rope := rope_of(module)) and rope.forward.__func__ is rotate:
+        if (rope := rope_of(module)) and getattr(rope.forward, "__func__", None) is rotate:
             del rope.forward
         vars(module).pop("_xqa_report", None)
         if "_xqa_hook" in vars(module):
