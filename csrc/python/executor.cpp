@@ -85,7 +85,7 @@ void Executor::addResults(const py::dict& call, NativeCall& native, bool returnL
   } else if (!params.out) {
     params.out = add(XQA_NAME("out"), axes, {heads, detail::channelsOf(native.kv.v)}, q.attr(XQA_NAME("dtype")));
   }
-  if (!returnLse) return;
+  if (!returnLse && (!params.flashLse || params.lse)) return;
   params.lse = params.flashLse ? add(XQA_NAME("lse"), axes - 1, {heads, params.q.shape[axes - 1]}, float32_)
                                : add(XQA_NAME("lse"), axes, {heads}, float32_);
 }

@@ -66,6 +66,13 @@ def test_a_traced_lse_has_flash_attentions_form(gives_out):
         )
 
 
+def test_the_op_gives_a_flash_lse_without_return_lse():
+    q, (k, v), lengths = torch.randn(2, 8, 16), torch.randn(2, 2, 2, 5, 16), torch.tensor([5, 0])
+    _, lse = torch.ops.xqa.decode_attention(q, k, v, lengths, "HND", flash_lse=True)
+    assert torch.equal(lse, xqa.decode_attention(q, xqa.KVLinearBuffer(k, v, layout="HND"), lengths, flash_lse=True)[1])
+    torch.library.opcheck(torch.ops.xqa.decode_attention.default, (q, k, v, lengths, "HND"), {"flash_lse": True})
+
+
 @pytest.mark.parametrize("append", [False, True])
 @pytest.mark.parametrize("out", [False, True])
 def test_opcheck_with_scales_and_lists(append, out, device):

@@ -101,7 +101,7 @@ class _Op:
             call["scores"] = _floats(q, *q.shape[:-2], heads, slots * (1 if table is None else table.shape[1]))
         elif self.returns == "attention":  # odd ranks get a tensor too, so that it is the core that names the fault
             call["out"] = q.new_empty((*q.shape[:-1], channels_of(values)) if q.dim() and values.dim() else q.shape)
-        if return_lse:
+        if return_lse or call.get("flash_lse"):
             call["lse"] = _lse_of(call)
         return self._results(call)
 
