@@ -60,7 +60,7 @@ def append_kv(
         impl: The implementation. "auto" takes the first that can serve.
     """
     call = {"k": require_array("k", k), "v": v, "seq_lens": seq_lens, "slots": slots, "check": check, "impl": impl}
-    if not cu_seqlens_q is rope is rope_positions is None:
+    if cu_seqlens_q is not None or rope is not None or rope_positions is not None:
         call.update(cu_seqlens_q=cu_seqlens_q, rope=rope, rope_positions=rope_positions)
     route(flattened(call, kv), ops.run)
 

@@ -66,15 +66,17 @@ def summarize_keys(keys: Tensor, budget: int, earlier: KeySummaries | None = Non
     else:
         origin = earlier.origin
 
-    pieces, done = ([], 0) if earlier is None else ([earlier[:3]], earlier.points.shape[2])
+    pieces: list[Any] = [] if earlier is None else [(earlier.points, earlier.scales, earlier.clusters)]
+    done = 0 if earlier is None else earlier.points.shape[2]
     for part in parts:
         points, clusters = _cluster((part - origin[:, :, None]).nan_to_num(0, 0, 0).clamp(-1e15, 1e15), count)
         clusters = clusters + done + count * torch.arange(part.shape[2], device=keys.device)[:, None]
-        encoded: Any = KVFormat.NAMED["int8-scaled"].encode(points.flatten(2, 3))
-        pieces.append((*encoded[:2], clusters.unflatten(3, (window // block, block)).flatten(2, 3).mT))
+        encoded = KVFormat.NAMED["int8-scaled"].encode(points.flatten(2, 3))
+        pieces.append((encoded.data, encoded.scales, clusters.unflatten(3, (window // block, block)).flatten(2, 3).mT))
         done += part.shape[2] * count
-    points, scales, clusters = (torch.cat([piece[i] for piece in pieces], dim=axis) for i, axis in enumerate((2, 2, 3)))
-    return KeySummaries(points, scales, clusters.contiguous(), origin, budget)
+    all_points, all_scales, all_clusters = zip(*pieces, strict=True)
+    clusters = torch.cat(all_clusters, dim=3).contiguous()
+    return KeySummaries(torch.cat(all_points, dim=2), torch.cat(all_scales, dim=2), clusters, origin, budget)
 
 
 def _first_usual(means: Tensor) -> Tensor:
@@ -115,13 +117,14 @@ def choose_tokens(
         raise TypeError("summaries must be what summarize_keys gave, and seq_lens a torch.Tensor")
     if mask is not None and mask.dim() != q.dim():
         raise ValueError(f"mask must have as many dimensions as q, not {[*mask.shape]}")
-    (batch, kv_heads, _, dim), (size, blocks) = summaries.points.shape, summaries.clusters.shape[2:]
+    batch, kv_heads, _, dim = summaries.points.shape
     if q.dim() not in (3, 4) or not len(q) == batch == len(seq_lens) or q.shape[-1] != dim or q.shape[-2] % kv_heads:
         raise ValueError(f"q {[*q.shape]}, summaries {[*summaries.points.shape]} and seq_lens are not of one call")
-    is_single, budget = q.dim() == 3, summaries.budget
+    is_single, budget, blocks = q.dim() == 3, summaries.budget, summaries.clusters.shape[3]
     if is_single:
         q, mask = q[:, None], None if mask is None else mask[:, None]
-    size = size if budget >= 6 * size else 1  # a list is made of runs of so many tokens
+    window, points, block = _sizes(budget)
+    size = block if budget >= 6 * block else 1  # a list is made of runs of so many tokens
     runs = budget // size
     chosen = min(runs - runs // 6 - 3, blocks) if size > 1 else 0  # the others are the first and the newest
     numbers = torch.arange(max(runs + size, blocks, q.shape[1], _SAMPLE), dtype=torch.int32, device=q.device)
@@ -138,7 +141,7 @@ def choose_tokens(
     listed = (lasts // size - (runs - 1) + places).expand(*q.shape[:2], kv_heads, -1).contiguous()
     listed[..., :1] = first
     if chosen:
-        newest, (window, points, _) = listed[:, :, :1, 1 + chosen, None], _sizes(budget)
+        newest = listed[:, :, :1, 1 + chosen, None]
         between = (numbers[:blocks] > first) & (numbers[:blocks] < newest)
         if mask is not None:
             padded = torch.nn.functional.pad(mask, (0, summaries.tokens - mask.shape[3]))

@@ -25,14 +25,13 @@ py::handle fieldOf(const py::dict& call, const py::handle& name) {
 // Null for "auto".
 DecoderXQAImpl* namedImpl(DecoderXQARunner& runner, const py::dict& call) {
   PyObject* name = PyDict_GetItemWithError(call.ptr(), XQA_NAME("impl").ptr());
-  if (name == nullptr || name == XQA_NAME("auto").ptr()) return nullptr;
   const auto is = [&](const char* text) {
     return PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, text) == 0;
   };
+  if (name == nullptr || is("auto")) return nullptr;
   for (const ImplType type : kImplTypes) {
     if (is(runner.impl(type).capabilities().name)) return &runner.impl(type);
   }
-  if (is("auto")) return nullptr;
   throw UnsupportedError("it is none of the core's implementations");
 }
 

@@ -33,9 +33,12 @@ def explain(q: Array, kv: KVLinearBuffer | KVBlockArray, seq_lens: Array, **opti
     """Takes the arguments of `decode_attention`, or of scores. Compiles, launches, writes and reads nothing."""
     options.pop("return_lse", None)  # no kernel depends on it
     scoring = {name: require_array(name, options.pop(name)) for name in ("head_weights", "lse") if name in options}
-    call = {"impl": "auto"} | call_of(q, kv, seq_lens, options, "explain") | (scoring and scoring | {"scores": None})
+    call = {"impl": "auto"} | call_of(q, kv, seq_lens, options, "explain")
+    if scoring:
+        call |= scoring | {"scores": None}
     require_known_impl(call["impl"])
-    verdicts = _verdicts(call := dlpack.call_to_torch(call))
+    call = dlpack.call_to_torch(call)
+    verdicts = _verdicts(call)
     reader.read(call).check_arguments()  # which no implementation may have come to
     chosen = next((impl for impl, (kernel, _) in verdicts.items() if kernel is not None), None)
     kernel, note = verdicts.pop(chosen) if chosen else (None, "")

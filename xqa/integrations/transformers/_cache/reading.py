@@ -20,8 +20,8 @@ class Stored:
 
     def __init__(self, layer: Any, store: Store, start: int, end: int, queries: int, unrounded: Any = None) -> None:
         self.layer, self.store, self.start, self.end, self.unrounded = layer, store, start, end, unrounded
-        self.reader, self.budget = store.readers, store.settings.budget or 0
-        self.is_over_budget = 0 < self.budget < end - start and queries <= _MOST_DRAFTS
+        self.reader = store.readers
+        self.is_over_budget = 0 < (store.settings.budget or 0) < end - start and queries <= _MOST_DRAFTS
         self.narrow_dtypes = (None, None) if unrounded else (store.settings.key_dtype, store.settings.value_dtype)
 
     def states(self) -> tuple[Tensor, Tensor]:
@@ -57,14 +57,15 @@ class Stored:
         if self.is_over_budget:
             options = options | {"token_indices": self._chosen(stored_q, parts, seq_lens, options)}
 
-        recent, sinks = store.recent, options.get("sinks")
-        is_all_recent = recent is not None and type(store.oldest) is int and store.oldest <= self.start
-        kv = (recent if is_all_recent and recent else store.pool).kv_of(parts)
-        if (recent is None or is_all_recent) and (sinks is None or store.calibration is None):
+        pool, recent = store.pool, store.recent
+        if recent is not None and type(store.oldest) is int and store.oldest <= self.start:  # it holds every token
+            pool, recent = recent, None
+        kv, sinks = pool.kv_of(parts), options.get("sinks")
+        if recent is None and (sinks is None or store.calibration is None):
             return xqa.decode_attention(stored_q, kv, seq_lens, **options)
 
         options = options | {"sinks": None, "return_lse": True}
-        if recent is None or is_all_recent:
+        if recent is None:
             out, lse = xqa.decode_attention(stored_q, kv, seq_lens, **options)
         else:
             mask = options.pop("mask", None)
@@ -102,4 +103,4 @@ class Stored:
             store.missed_budget = False
         q = q if qv is None else torch.cat([qv, q] if parts[0] == "v" else [q, qv], dim=3)
         shown = {name: options[name] for name in ("seq_starts", "mask", "causal", "scale", "impl") if name in options}
-        return xqa.choose_tokens(q, store.summaries_up_to(self.end, self.budget), seq_lens, **shown)
+        return xqa.choose_tokens(q, store.summaries_up_to(self.end), seq_lens, **shown)

@@ -156,12 +156,12 @@ class Store:
                 self._query_scale = scale
         return q * scale
 
-    def summaries_up_to(self, end: int, budget: int) -> xqa.KeySummaries:
+    def summaries_up_to(self, end: int) -> xqa.KeySummaries:
         """Brought up to date only now and then, since the newest tokens are read anyway."""
         done = 0 if self.summaries is None else self.summaries.tokens
         if self.summaries is None or end - done >= self.summaries.window:
             parts = [self.read_as_stored(part, done, end) for part in (PARTS if self.settings.latent else PARTS[:1])]
-            self.summaries = xqa.summarize_keys(torch.cat(parts, dim=3), budget, self.summaries)
+            self.summaries = xqa.summarize_keys(torch.cat(parts, dim=3), self.settings.budget or 0, self.summaries)
         return self.summaries
 
     def rearranged(self, parents: Tensor | None, start: int, end: int) -> tuple["Store", list[Write]]:
